@@ -1,0 +1,1 @@
+"""From a Python call to a plan: capture, rewrite, place and lower."""

@@ -1,0 +1,9 @@
+"""What the package raises and warns."""
+
+
+class UnsupportedError(RuntimeError):
+    """Something cannot run on ONNX Runtime, and running it in torch is forbidden or would be wrong."""
+
+
+class ORTWarning(UserWarning):
+    """Results are right, but some speed is lost or a setting has no effect."""

@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Only this package imports one."""
