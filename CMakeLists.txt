@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.20)
+project(ort_strategy LANGUAGES NONE)
+
+option(ORT_STRATEGY_SANITIZE "Build the kernels with AddressSanitizer and UBSan" OFF)
+
+# The kernels only add speed, so a machine that cannot build them still gets the Python package.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(NOT WIN32 AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" AND "cxx_std_20" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
+  set(CMAKE_CXX_STANDARD 20)
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles("
+    #include <bit>
+    #include <span>
+    int main() { return std::bit_cast<int>(0.0f); }" HAS_CXX20_LIBRARY)
+endif()
+if(NOT HAS_CXX20_LIBRARY)
+  message(WARNING "No GCC or Clang with C++20 was found: installing without native kernels.")
+  return()
+endif()
+
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+function(add_native_library target)
+  add_library(${target} MODULE ${ARGN})
+  set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so")
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-psabi)
+  install(TARGETS ${target} LIBRARY DESTINATION ort_strategy/lib)
+endfunction()
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+
+# One library for each instruction set, so that the linker can never mix their copies of an inline function.
+function(add_kernels isa)
+  add_native_library(kernels_${isa} ${kernel_sources})
+  # Neither flag changes how NaN, infinity or the order of a sum is treated.
+  target_compile_options(kernels_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  if(NOT APPLE)
+    # Scratch memory belongs to threads that can outlive the session which loaded the library.
+    target_link_options(kernels_${isa} PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic)
+  endif()
+  if(ORT_STRATEGY_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_compile_options(kernels_${isa} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+    target_compile_definitions(kernels_${isa} PRIVATE ORT_STRATEGY_SANITIZE)
+    target_link_options(kernels_${isa} PRIVATE ${sanitizers})
+  endif()
+endfunction()
+
+add_native_library(cpu_probe csrc/probe/cpu_probe.cpp)
+add_kernels(portable)
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)
+if(TARGETS_X86_64)
+  # csrc/probe/cpu_probe.cpp asks the CPU for these same features.
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()
