@@ -1,3 +1,43 @@
 """Train PyTorch models on ONNX Runtime."""
 
 # `import torch` loads this file for the entry point, so it imports nothing until a name is asked for.
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ort_strategy.compiler.capture.bridges import register_autograd_bridge as register_autograd_bridge
+    from ort_strategy.debug import DebugOptions as DebugOptions
+    from ort_strategy.debug import LogLevel as LogLevel
+    from ort_strategy.errors import UnsupportedError as UnsupportedError
+    from ort_strategy.module import ORTModule as ORTModule
+    from ort_strategy.options import Options as Options
+    from ort_strategy.options import SkipCheck as SkipCheck
+    from ort_strategy.reporting import report as report
+
+_HOMES = {
+    "DebugOptions": "debug",
+    "LogLevel": "debug",
+    "ORTModule": "module",
+    "Options": "options",
+    "SkipCheck": "options",
+    "UnsupportedError": "errors",
+    "register_autograd_bridge": "compiler.capture.bridges",
+    "report": "reporting",
+}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # Pickles and tracebacks then name the public home, which survives moving a file.
+    value.__module__ = __name__
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,6 +4,8 @@
 class UnsupportedError(RuntimeError):
     """Something cannot run on ONNX Runtime, and running it in torch is forbidden or would be wrong."""
 
+    __module__ = "ort_strategy"
+
 
 class ORTWarning(UserWarning):
     """Results are right, but some speed is lost or a setting has no effect."""

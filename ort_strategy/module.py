@@ -1,0 +1,147 @@
+"""`ORTModule`, the wrapper that makes one module run on ONNX Runtime."""
+
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ort_strategy.compiler.capture.calls import Capture, untraced
+from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.errors import ORTWarning
+from ort_strategy.ledger import ledger_of
+from ort_strategy.options import Options, as_options
+
+# Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.
+_CALL_STATE = frozenset(name for name in vars(nn.Module()) if "forward" in name or "backward" in name)
+_OWN = _CALL_STATE | {"module", "forward", "_ort_settings", "_ort_capture", "_compiled_call_impl"}
+
+# The methods of nn.Module that a model may override, or whose result depends on which module `self` is.
+_DELEGATED = (
+    *("train", "eval", "requires_grad_", "zero_grad", "apply", "_apply", "share_memory", "extra_repr"),
+    *("to", "to_empty", "type", "cpu", "cuda", "xpu", "float", "double", "half", "bfloat16"),
+    *("state_dict", "load_state_dict", "_load_from_state_dict", "get_extra_state", "set_extra_state"),
+    *("register_state_dict_pre_hook", "register_state_dict_post_hook", "register_load_state_dict_pre_hook"),
+    *("parameters", "named_parameters", "buffers", "named_buffers"),
+    *("children", "named_children", "modules", "named_modules"),
+    *("add_module", "register_module", "register_parameter", "register_buffer"),
+    *("get_submodule", "set_submodule", "get_parameter", "get_buffer"),
+)
+
+
+class ORTModule(nn.Module):
+    """Runs the forward and backward passes of `module` on ONNX Runtime.
+
+    The wrapper has the module's signature, attributes, methods and `state_dict` keys. `.module` is the original,
+    which shares the weights and stays plain torch when it is called directly.
+    """
+
+    module: nn.Module
+
+    def __init__(
+        self,
+        module: nn.Module,
+        options: Options | Mapping[str, Any] | DebugOptions | None = None,
+        *,
+        debug_options: DebugOptions | None = None,
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"ORTModule wraps a torch.nn.Module, not a {type(module).__name__}.")
+        if isinstance(options, DebugOptions):  # onnxruntime-training took these as its second argument.
+            if debug_options is not None:
+                raise TypeError("ORTModule was given DebugOptions twice.")
+            options, debug_options = None, options
+        if not isinstance(debug_options, DebugOptions | None):
+            raise TypeError(f"debug_options must be a DebugOptions, not a {type(debug_options).__name__}.")
+        debug = debug_options or DebugOptions()
+        if isinstance(module, ORTModule):
+            module = module.module
+        with warnings_as_set_by(debug):
+            options = as_options(options)
+            _warn_of_collision(module)
+        if debug.save_onnx and options.save_onnx is None:
+            options = dataclasses.replace(options, save_onnx=Path.cwd())
+        call_state = {name: value for name, value in vars(nn.Module()).items() if name in _CALL_STATE}
+        self.__setstate__({**call_state, "module": module, "_ort_settings": (options, debug)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in (*_CALL_STATE, "module", "_ort_settings")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options, debug = state["_ort_settings"]
+        capture = Capture(state["module"], options, ledger_of(self), debug)
+        vars(self).update(state, _ort_capture=capture, forward=_with_signature_of(state["module"], capture))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN or name.startswith("__"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module":
+            raise AttributeError("The module of an ORTModule cannot be replaced. Wrap the new one instead.")
+        if name in _OWN or name.startswith("__"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in _OWN:
+            object.__delattr__(self, name)
+        else:
+            delattr(self.module, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self.module), "module"})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.module!r})"
+
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
+    def __len__(self) -> int:
+        return len(self.module)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.module)  # type: ignore[call-overload]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(nn.Module, name))
+    def method(self: ORTModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.module, name)(*args, **kwargs)
+        return self if result is self.module else result
+
+    return method
+
+
+for _name in _DELEGATED:
+    setattr(ORTModule, _name, _delegate(_name))
+
+
+def _with_signature_of(module: nn.Module, capture: Capture) -> Callable[..., Any]:
+    @untraced
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return capture(*args, **kwargs)
+
+    # Not functools.wraps: callers that unwrap `forward` would reach the plain module.
+    forward.__signature__ = inspect.signature(module.forward)
+    forward.__doc__ = module.forward.__doc__
+    return forward  # type: ignore[no-any-return]
+
+
+def _warn_of_collision(module: nn.Module) -> None:
+    if hasattr(module, "module"):
+        warnings.warn(
+            f"{type(module).__name__}'s attribute 'module' collides with ORTModule's own. Use `.module.module`.",
+            ORTWarning,
+            stacklevel=3,
+        )
