@@ -1,0 +1,31 @@
+"""The compiler's graphs: small, typed, picklable, and free of torch's tracing state."""
+
+from ort_strategy.ir.graph import Graph, Node, Origin, Value, map_arguments, values_in
+from ort_strategy.ir.layout import Layout, layout_of
+from ort_strategy.ir.operators import NATIVE_DOMAIN, POINTWISE, REDUCTIONS, SOURCES, VIEWS, OnnxOp, Prim
+from ort_strategy.ir.types import Shape, Size, TensorType, contiguous_strides, numel, same_shape, same_size
+
+__all__ = [
+    "NATIVE_DOMAIN",
+    "POINTWISE",
+    "REDUCTIONS",
+    "SOURCES",
+    "VIEWS",
+    "Graph",
+    "Layout",
+    "Node",
+    "OnnxOp",
+    "Origin",
+    "Prim",
+    "Shape",
+    "Size",
+    "TensorType",
+    "Value",
+    "contiguous_strides",
+    "layout_of",
+    "map_arguments",
+    "numel",
+    "same_shape",
+    "same_size",
+    "values_in",
+]

@@ -1,0 +1,193 @@
+"""Graphs of operators in execution order. One structure serves ATen graphs and lowered ones."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+
+from ort_strategy.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model a node comes from."""
+
+    op: str = ""
+    source: str = ""
+    module: str = ""
+    backward: bool = False
+    checkpointed: bool = False
+    """Whether the user asked for the result to be recomputed in backward."""
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A graph's input or a node's result."""
+
+    type: TensorType
+    node: "Node | None" = None
+
+    @property
+    def op(self) -> Any:
+        """The operator that makes this value, or None for an input."""
+        return self.node.op if self.node else None
+
+    def __repr__(self) -> str:
+        return f"<{self.op or 'input'}: {self.type}>"
+
+
+def map_arguments(function: Callable[[Any], Any], arguments: Any) -> Any:
+    """Apply `function` to every leaf of nested lists, tuples and dicts."""
+    if isinstance(arguments, list):
+        return [map_arguments(function, item) for item in arguments]
+    if isinstance(arguments, tuple):
+        return tuple(map_arguments(function, item) for item in arguments)
+    if isinstance(arguments, dict):
+        return {key: map_arguments(function, item) for key, item in arguments.items()}
+    return function(arguments)
+
+
+def leaves(arguments: Any) -> Iterator[Any]:
+    if isinstance(arguments, list | tuple | dict):
+        for item in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from leaves(item)
+    else:
+        yield arguments
+
+
+def values_in(arguments: Any) -> list[Value]:
+    return [leaf for leaf in leaves(arguments) if isinstance(leaf, Value)]
+
+
+def substitute(arguments: Any, replacements: Mapping[Value, Any]) -> Any:
+    return map_arguments(lambda leaf: replacements.get(leaf, leaf) if isinstance(leaf, Value) else leaf, arguments)
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One call. Arguments are values, sympy expressions and Python constants, in any nesting."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Any, ...]
+    """The flattened results: a value for a tensor, and a sympy expression or None for anything else."""
+    origin: Origin = Origin()
+    ordered: bool = False
+    """Whether it has an effect, such as drawing random numbers: it is never dropped, repeated or reordered."""
+    binds: tuple[sympy.Symbol, ...] = ()
+    """Symbols whose values are read off the results, like the length of `nonzero`'s."""
+
+    def __post_init__(self) -> None:
+        for value in values_in(self.outputs):
+            value.node = self
+
+    @property
+    def inputs(self) -> list[Value]:
+        return values_in((self.args, self.kwargs))
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def __repr__(self) -> str:
+        return f"<{self.op} at {self.origin.source or '?'}>"
+
+
+@dataclass(eq=False)
+class Graph:
+    """A pure function of its inputs, apart from its ordered nodes."""
+
+    inputs: list[Any] = field(default_factory=list)
+    """One entry an argument: a value for a tensor, and a sympy expression or None for anything else."""
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+
+    def add(self, op: Any, args: Sequence[Any], types: Sequence[TensorType], origin: Origin, **kwargs: Any) -> Node:
+        """Append a node with new values of the given types."""
+        node = Node(op, tuple(args), kwargs, tuple(map(Value, types)), origin)
+        self.nodes.append(node)
+        return node
+
+    def users(self) -> defaultdict[Value, list[Node]]:
+        """The nodes that read each value. Being an output of the graph does not count."""
+        users = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                users[value].append(node)
+        return users
+
+    def rewrite(self, rule: Callable[[Node], Value | Sequence[Any] | None]) -> None:
+        """Offer each node to `rule`, which returns None to keep it or else stand-ins for its outputs.
+
+        Nodes that the rule adds to the graph go in the visited node's place. Whatever falls out of use is dropped.
+        """
+        visited, self.nodes = self.nodes, []
+        replacements: dict[Value, Any] = {}
+        for node in visited:
+            if any(value in replacements for value in node.inputs):
+                node.args, node.kwargs = substitute((node.args, node.kwargs), replacements)
+            stand_ins = rule(node)
+            if stand_ins is None:
+                self.nodes.append(node)
+            else:
+                pairs = zip(node.outputs, [stand_ins] if isinstance(stand_ins, Value) else stand_ins, strict=True)
+                replacements.update((old, new) for old, new in pairs if isinstance(old, Value))
+        self.outputs = substitute(self.outputs, replacements)
+        self.prune()
+
+    def prune(self) -> None:
+        """Drop the nodes that neither reach an output nor have an effect."""
+        live = set(values_in(self.outputs))
+        kept = []
+        for node in reversed(self.nodes):
+            if node.ordered or not live.isdisjoint(values_in(node.outputs)):
+                kept.append(node)
+                live.update(node.inputs)
+        self.nodes = kept[::-1]
+
+    @classmethod
+    def extract(cls, inputs: Iterable[Any], nodes: Iterable[Node], outputs: Iterable[Any]) -> "Graph":
+        """A graph of its own, copied from part of another. `inputs` may be any values of that other."""
+        copies: dict[Value, Value] = {}
+
+        def fresh(leaf: Any) -> Any:
+            return copies.setdefault(leaf, Value(leaf.type)) if isinstance(leaf, Value) else leaf
+
+        graph = cls([fresh(leaf) for leaf in inputs])
+        for node in nodes:
+            args, kwargs = substitute((node.args, node.kwargs), copies)
+            # A result that was made an input stays one, though its siblings are computed again.
+            results = tuple(Value(old.type) if old in copies else fresh(old) for old in node.outputs)
+            graph.nodes.append(replace(node, args=args, kwargs=kwargs, outputs=results))
+        graph.outputs = substitute(list(outputs), copies)
+        return graph
+
+    def check(self) -> None:
+        """Raise unless every value is defined before it is used."""
+        defined = set(values_in(self.inputs))
+        for node in self.nodes:
+            if not defined.issuperset(node.inputs):
+                raise AssertionError(f"{node} reads a value that is not defined before it")
+            defined.update(values_in(node.outputs))
+        if not defined.issuperset(values_in(self.outputs)):
+            raise AssertionError("an output of the graph is not defined")
+
+    def __str__(self) -> str:
+        names: dict[Value, str] = {}
+
+        def show(arguments: Any, typed: bool = False) -> str:
+            def name(leaf: Any) -> Any:
+                if not isinstance(leaf, Value):
+                    return leaf
+                return names.setdefault(leaf, f"%{len(names)}") + (f": {leaf.type}" if typed else "")
+
+            return str(map_arguments(name, arguments))[1:-1].replace("'", "")
+
+        lines = [f"graph({show(self.inputs, typed=True)})"]
+        for node in self.nodes:
+            arguments = ", ".join(filter(None, [show(list(node.args)), show(node.kwargs)]))
+            lines.append(f"  {show(list(node.outputs), typed=True)} = {node.op}({arguments})")
+        return "\n".join([*lines, f"  return {show(self.outputs)}"])
