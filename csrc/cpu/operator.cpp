@@ -57,6 +57,24 @@ void* data_of(const abi::Value* value) {
   return data;
 }
 
+Tensor<void> tensor_of(const abi::Value* value) {
+  Tensor<void> tensor{{Type::kAny, {}}, nullptr};
+  if (!value) return tensor;
+
+  struct Description {
+    abi::TypeAndShape* info = nullptr;
+    ~Description() { abi::ReleaseTensorTypeAndShapeInfo(info); }
+  } description;
+  size_t rank;
+  check(abi::GetTensorTypeAndShape(value, &description.info));
+  check(abi::GetTensorElementType(description.info, &tensor.type));
+  check(abi::GetDimensionsCount(description.info, &rank));
+  tensor.shape.resize(rank);
+  if (rank > 0) check(abi::GetDimensions(description.info, tensor.shape.data(), rank));
+  tensor.data = data_of(value);
+  return tensor;
+}
+
 struct Registered : abi::CustomOp {
   binding::Definition definition;
   binding::Signature signature;
@@ -164,11 +182,13 @@ void Attributes::fail_missing(const char* name) {
   throw std::invalid_argument(std::string("the attribute '") + name + "' is missing or has the wrong type");
 }
 
-void* allocate_output(abi::KernelContext* context, size_t index, const Shape& shape) {
+void* allocate_output(abi::KernelContext* context, size_t index, const Shape& shape, Type type) {
   if (index >= count_of(abi::KernelContext_GetOutputCount, context)) return nullptr;
   abi::Value* value;
   check(abi::KernelContext_GetOutput(context, index, shape.data(), shape.size(), &value));
-  return value ? data_of(value) : nullptr;
+  if (!value) return nullptr;
+  require(type == Type::kAny || tensor_of(value).type == type, "an output is declared with the wrong element type");
+  return data_of(value);
 }
 
 void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void* closure) const {
@@ -203,21 +223,7 @@ Tensor<void> Call::next_tensor() {
   if (index < count_of(abi::KernelContext_GetInputCount, context_)) {
     check(abi::KernelContext_GetInput(context_, index, &value));
   }
-  Tensor<void> tensor{{Type::kAny, {}}, nullptr};
-  if (!value) return tensor;
-
-  struct Description {
-    abi::TypeAndShape* info = nullptr;
-    ~Description() { abi::ReleaseTensorTypeAndShapeInfo(info); }
-  } description;
-  size_t rank;
-  check(abi::GetTensorTypeAndShape(value, &description.info));
-  check(abi::GetTensorElementType(description.info, &tensor.type));
-  check(abi::GetDimensionsCount(description.info, &rank));
-  tensor.shape.resize(rank);
-  if (rank > 0) check(abi::GetDimensions(description.info, tensor.shape.data(), rank));
-  tensor.data = data_of(value);
-  return tensor;
+  return tensor_of(value);
 }
 
 Strided<void> Call::next_view() {

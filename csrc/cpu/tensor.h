@@ -73,7 +73,8 @@ template <class T>
 class Output {
  public:
   Output(abi::KernelContext* context, size_t index) : context_(context), index_(index) {}
-  T* allocate(const Shape& shape) const;
+  // An output of any type names the one that it will write, which must be the one that the graph declares.
+  T* allocate(const Shape& shape, Type type = type_of<T>()) const;
 
  private:
   abi::KernelContext* context_;
@@ -90,11 +91,11 @@ struct OptionalOutput : Output<T> {
 using Inputs = std::vector<Tensor<void>>;
 using Outputs = std::vector<Output<void>>;
 
-void* allocate_output(abi::KernelContext* context, size_t index, const Shape& shape);
+void* allocate_output(abi::KernelContext* context, size_t index, const Shape& shape, Type type);
 
 template <class T>
-T* Output<T>::allocate(const Shape& shape) const {
-  return static_cast<T*>(allocate_output(context_, index_, shape));
+T* Output<T>::allocate(const Shape& shape, Type type) const {
+  return static_cast<T*>(allocate_output(context_, index_, shape, std::is_void_v<T> ? type : Type::kAny));
 }
 
 // The view that `layout` describes, or the whole buffer if it is nullptr.

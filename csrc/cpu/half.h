@@ -1,0 +1,39 @@
+// Conversions between float32 and the two 16-bit formats. Narrowing rounds to nearest, ties to even, as torch does.
+//
+// A 16-bit value sits in the low half of its 32-bit lane.
+#pragma once
+
+#include "simd.h"
+
+namespace ort_strategy {
+
+inline Floats from_bfloat16(Bits half) { return from_bits(half << 16); }
+
+inline Bits to_bfloat16(Floats x) {
+  const Bits bits = to_bits(x);
+  return x == x ? (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16 : Bits{} + 0x7fc0u;
+}
+
+// What the exponent biases of float32 and float16 differ by, in the place of float32's exponent.
+inline constexpr uint32_t kFloat16Rebias = (127u - 15u) << 23;
+
+inline Floats from_float16(Bits half) {
+  const Bits magnitude = half & 0x7fffu;
+  const Bits normal = (magnitude << 13) + kFloat16Rebias;
+  const Bits subnormal = to_bits(__builtin_convertvector(reinterpret_cast<Ints>(magnitude), Floats) * 0x1p-24f);
+  const Bits bits = magnitude < 0x400u ? subnormal : magnitude < 0x7c00u ? normal : normal + kFloat16Rebias;
+  return from_bits(bits | ((half & 0x8000u) << 16));
+}
+
+inline Bits to_float16(Floats x) {
+  const Floats magnitude = abs(x);
+  const Bits bits = to_bits(magnitude);
+  const Bits normal = (bits - kFloat16Rebias + 0xfffu + ((bits >> 13) & 1u)) >> 13;
+  // Floats just above one half are 2^-24 apart, as float16's subnormals are, so the addition does the rounding.
+  const Bits subnormal = to_bits(magnitude + 0.5f) - to_bits(splat(0.5f));
+  const Bits beyond = x == x ? Bits{} + 0x7c00u : Bits{} + 0x7e00u;
+  const Bits half = magnitude < 0x1p-14f ? subnormal : magnitude < 0x1p16f ? normal : beyond;
+  return half | ((to_bits(x) & kSignBit) >> 16);
+}
+
+}  // namespace ort_strategy
