@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ort_strategy.debug import DebugOptions as DebugOptions
     from ort_strategy.debug import LogLevel as LogLevel
     from ort_strategy.errors import UnsupportedError as UnsupportedError
+    from ort_strategy.integrations.fabric import ORTFabricStrategy as ORTFabricStrategy
+    from ort_strategy.integrations.strategy import ORTStrategy as ORTStrategy
     from ort_strategy.module import ORTModule as ORTModule
     from ort_strategy.options import Options as Options
     from ort_strategy.options import SkipCheck as SkipCheck
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "DebugOptions": "debug",
     "LogLevel": "debug",
+    "ORTFabricStrategy": "integrations.fabric",
     "ORTModule": "module",
+    "ORTStrategy": "integrations.strategy",
     "Options": "options",
     "SkipCheck": "options",
     "UnsupportedError": "errors",

@@ -1,0 +1,47 @@
+"""The strategy behind `Fabric(strategy="ort")`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ort_strategy.compiler.capture.progress import announce_exports
+from ort_strategy.compiler.capture.tree import CapturedTree
+from ort_strategy.errors import ORTWarning
+from ort_strategy.integrations.autoload import FABRIC_PACKAGES
+from ort_strategy.integrations.deferred import DeferredStrategy
+from ort_strategy.integrations.wrapping import is_metric, is_redirected, keep_bookkeeping_in_python
+from ort_strategy.ledger import ledger_of
+from ort_strategy.options import Options, as_options
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import DDPStrategy as Strategy
+else:
+    Strategy = object  # DeferredStrategy supplies the real one.
+
+
+class ORTFabricStrategy(DeferredStrategy, Strategy):
+    """Runs the modules given to `fabric.setup` on ONNX Runtime: alone on one device, and with DDP on several.
+
+    Args:
+        options: How the modules are captured and run.
+        **ddp_kwargs: Any argument of Fabric's `DDPStrategy`, such as `find_unused_parameters` or `start_method`.
+    """
+
+    _packages = FABRIC_PACKAGES
+    _precision_argument = "precision"
+
+    def __init__(self, options: Options | Mapping[str, Any] | None = None, **ddp_kwargs: Any) -> None:
+        super().__init__(**ddp_kwargs)
+        self.options = as_options(options)
+        if self.options.capture == "step":
+            warnings.warn('capture="step" has no effect under Fabric, which runs no step.', ORTWarning, stacklevel=2)
+
+    def setup_module(self, module: nn.Module) -> Any:
+        # Fabric has no teardown, so the capture lasts as long as the module.
+        keep_bookkeeping_in_python()
+        CapturedTree(module, self.options, leave_out=is_metric, look_through=is_redirected)
+        if self.is_global_zero:
+            announce_exports(ledger_of(module), print)
+        return super().setup_module(module)
