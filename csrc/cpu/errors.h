@@ -9,12 +9,14 @@ namespace ort_strategy {
 [[noreturn]] void fail_index(int64_t index, int64_t size);
 
 inline void require(bool condition, const char* message) {
-  if (!condition) [[unlikely]] fail(message);
+  if (!condition) [[unlikely]]
+    fail(message);
 }
 
 // Returns `index` if it is in [0, size). Python raises IndexError otherwise.
 inline int64_t checked_index(int64_t index, int64_t size) {
-  if (index < 0 || index >= size) [[unlikely]] fail_index(index, size);
+  if (index < 0 || index >= size) [[unlikely]]
+    fail_index(index, size);
   return index;
 }
 

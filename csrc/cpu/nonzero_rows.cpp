@@ -1,20 +1,8 @@
-#include <bit>
-
+#include "matrix.h"
 #include "operator.h"
 
 namespace ort_strategy {
 namespace {
-
-bool any_nonzero(const float* row, int64_t length, int64_t stride) {
-  constexpr int64_t kBlock = 64;  // A dense row is recognised in its first block.
-  for (int64_t begin = 0; begin < length; begin += kBlock) {
-    const int64_t end = std::min(begin + kBlock, length);
-    uint32_t bits = 0;
-    for (int64_t i = begin; i < end; ++i) bits |= std::bit_cast<uint32_t>(row[i * stride]);
-    if (bits << 1) return true;  // Without the sign: -0.0 is zero, and NaN is not.
-  }
-  return false;
-}
 
 // The ascending indices of the rows of a matrix that hold anything but zeros.
 struct NonzeroRows {

@@ -153,7 +153,8 @@ abi::Domain* create_domain() {
 void fail(const char* message) { throw std::invalid_argument(message); }
 
 void fail_index(int64_t index, int64_t size) {
-  throw std::out_of_range("index out of range: " + std::to_string(index) + " is not in [0, " + std::to_string(size) + ")");
+  throw std::out_of_range("index out of range: " + std::to_string(index) + " is not in [0, " + std::to_string(size) +
+                          ")");
 }
 
 bool Attributes::read(const char* name, int64_t& value) const {

@@ -168,8 +168,10 @@ Definition define(const char* name, void (Kernel::*)(Threads, Parameters...) con
       name,
       [](Signature& signature) { (Parameter<std::decay_t<Parameters>>::declare(signature), ...); },
       []([[maybe_unused]] const Attributes& attributes) -> void* {
-        if constexpr (std::is_constructible_v<Kernel, const Attributes&>) return new Kernel(attributes);
-        else return new Kernel();
+        if constexpr (std::is_constructible_v<Kernel, const Attributes&>)
+          return new Kernel(attributes);
+        else
+          return new Kernel();
       },
       [](const void* kernel, Threads threads, Call& call) {
         // Only braces promise to evaluate from left to right.

@@ -74,7 +74,8 @@ inline constexpr Entry<91, Status*(KernelContext*, size_t, const int64_t*, size_
 inline constexpr Entry<93, void(Status*)> ReleaseStatus;
 inline constexpr Entry<99, void(TypeAndShape*)> ReleaseTensorTypeAndShapeInfo;
 inline constexpr Entry<162, Status*(const KernelInfo*, const char*, float*, size_t*)> KernelInfoGetAttributeArray_float;
-inline constexpr Entry<163, Status*(const KernelInfo*, const char*, int64_t*, size_t*)> KernelInfoGetAttributeArray_int64;
+inline constexpr Entry<163, Status*(const KernelInfo*, const char*, int64_t*, size_t*)>
+    KernelInfoGetAttributeArray_int64;
 inline constexpr Entry<274, Status*(const KernelContext*, void (*)(void*, size_t), size_t tasks, size_t batches, void*)>
     KernelContext_ParallelFor;
 

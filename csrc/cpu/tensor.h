@@ -15,12 +15,18 @@ using Shape = std::vector<int64_t>;
 
 template <class T>
 constexpr Type type_of() {
-  if constexpr (std::is_same_v<T, float>) return Type::kFloat32;
-  else if constexpr (std::is_same_v<T, double>) return Type::kFloat64;
-  else if constexpr (std::is_same_v<T, int64_t>) return Type::kInt64;
-  else if constexpr (std::is_same_v<T, int32_t>) return Type::kInt32;
-  else if constexpr (std::is_same_v<T, uint8_t>) return Type::kUint8;
-  else if constexpr (std::is_same_v<T, bool>) return Type::kBool;
+  if constexpr (std::is_same_v<T, float>)
+    return Type::kFloat32;
+  else if constexpr (std::is_same_v<T, double>)
+    return Type::kFloat64;
+  else if constexpr (std::is_same_v<T, int64_t>)
+    return Type::kInt64;
+  else if constexpr (std::is_same_v<T, int32_t>)
+    return Type::kInt32;
+  else if constexpr (std::is_same_v<T, uint8_t>)
+    return Type::kUint8;
+  else if constexpr (std::is_same_v<T, bool>)
+    return Type::kBool;
   else {
     static_assert(std::is_void_v<T>, "not an element type");
     return Type::kAny;

@@ -1,0 +1,132 @@
+// Copies operands into the order in which the tiles read them.
+#include <cstring>
+#include <utility>
+
+#include "gemm.h"
+
+namespace ort_strategy {
+namespace {
+
+constexpr int kLine = 16;      // Floats in a cache line.
+constexpr int kRowsAhead = 8;  // Rows are too short for the hardware to find the next one in time.
+
+void prefetch(const float* start, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(start + i);
+}
+
+// Swaps the odd blocks of `low` with the even blocks of `high`, in blocks of kBlock lanes.
+template <int kBlock, int... kLane>
+[[gnu::always_inline]] inline void swap_blocks(Floats& low, Floats& high, std::integer_sequence<int, kLane...>) {
+  const Floats a = low, b = high;
+#if defined(__clang__)
+  low = __builtin_shufflevector(a, b, (kLane & kBlock ? kLanes + kLane - kBlock : kLane)...);
+  high = __builtin_shufflevector(a, b, (kLane & kBlock ? kLanes + kLane : kLane + kBlock)...);
+#else
+  low = __builtin_shuffle(a, b, Ints{(kLane & kBlock ? kLanes + kLane - kBlock : kLane)...});
+  high = __builtin_shuffle(a, b, Ints{(kLane & kBlock ? kLanes + kLane : kLane + kBlock)...});
+#endif
+}
+
+template <int kBlock = kLanes / 2>
+[[gnu::always_inline]] inline void transpose(Floats (&square)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (!(i & kBlock)) swap_blocks<kBlock>(square[i], square[i + kBlock], std::make_integer_sequence<int, kLanes>());
+  }
+  if constexpr (kBlock > 1) transpose<kBlock / 2>(square);
+}
+
+void pack_contiguous_rows(Matrix source, int64_t depth, int64_t columns, const PackedMatrix& packed) {
+  const int64_t whole = columns / kTileColumns * kTileColumns, last_width = packed.panel_width(whole);
+  float* const panels = packed.panel(0);
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* row = source.row(k);
+    if (k + kRowsAhead < depth) prefetch(source.row(k + kRowsAhead), columns);
+    for (int64_t column = 0; column < whole; column += kTileColumns) {
+      float* target = panels + column * depth + k * kTileColumns;
+      for (int i = 0; i < kTileColumns; i += kLanes) store(target + i, load(row + column + i));
+    }
+    for (int64_t i = 0; i < last_width; i += kLanes) {
+      const int64_t count = std::min<int64_t>(kLanes, columns - whole - i);
+      store(panels + whole * depth + k * last_width + i, load_partial(row + whole + i, count));
+    }
+  }
+}
+
+void pack_contiguous_columns(Matrix source, int64_t depth, int64_t columns, const PackedMatrix& packed) {
+  for (int64_t first = 0; first < columns; first += kLanes) {
+    const int64_t panel = first / kTileColumns * kTileColumns, width = packed.panel_width(panel);
+    float* const target = packed.panel(panel) + (first - panel);
+    const int64_t count = std::min<int64_t>(kLanes, columns - first);
+    const float *current[kLanes], *next[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      current[i] = source.data + source.columns[std::min(first + i, columns - 1)];
+      next[i] = source.data + source.columns[std::min(first + kLanes + i, columns - 1)];
+    }
+    int64_t k = 0;
+    for (; count == kLanes && k + kLanes <= depth; k += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = load(current[i] + k);
+        __builtin_prefetch(next[i] + k, 0, 2);
+      }
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(target + (k + i) * width, square[i]);
+    }
+    for (; k < depth; k += kLanes) {
+      const int64_t height = std::min<int64_t>(kLanes, depth - k);
+      Floats square[kLanes];
+      for (int i = 0; i < kLanes; ++i) square[i] = i < count ? load_partial(current[i] + k, height) : Floats{};
+      transpose(square);
+      for (int i = 0; i < height; ++i) store(target + (k + i) * width, square[i]);
+    }
+  }
+}
+
+void pack_scattered(Matrix source, int64_t depth, int64_t columns, const PackedMatrix& packed) {
+  for (int64_t first = 0; first < columns; first += kTileColumns) {
+    float* target = packed.panel(first);
+    const int64_t end = first + packed.panel_width(first);
+    for (int64_t k = 0; k < depth; ++k) {
+      const float* row = source.row(k);
+      for (int64_t column = first; column < end; ++column)
+        *target++ = column < columns ? row[source.columns[column]] : 0;
+    }
+  }
+}
+
+}  // namespace
+
+void PackedMatrix::pack(Matrix source, int64_t depth, int64_t columns) {
+  depth_ = depth;
+  width_ = round_up(columns, kLanes);
+  if (depth == 0 || columns == 0) return;
+  if (source.columns.contiguous()) return pack_contiguous_rows(source, depth, columns, *this);
+  if (source.rows.contiguous()) return pack_contiguous_columns(source, depth, columns, *this);
+  pack_scattered(source, depth, columns, *this);
+}
+
+bool PackedMatrix::all_finite() const {
+  Ints invalid{};
+  for (int64_t i = 0; i < depth_ * width_; i += kLanes) invalid |= load(memory_.data() + i) * 0.0f != 0.0f;
+  return !any(invalid);
+}
+
+void pack_narrow_panels(Matrix source, int64_t depth, int64_t columns, float* panels, int64_t panel_stride) {
+  const int64_t whole_panels = source.columns.contiguous() ? columns / kTileRows : 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* row = source.row(k);
+    if (k + kRowsAhead < depth) prefetch(source.row(k + kRowsAhead), whole_panels * kTileRows + kLine - 1);
+    float* target = panels + k * kTileRows;
+    for (int64_t panel = 0; panel < whole_panels; ++panel) {
+      std::memcpy(target + panel * panel_stride, row + panel * kTileRows, kTileRows * sizeof(float));
+    }
+    for (int64_t column = whole_panels * kTileRows; column < columns; ++column) {
+      target[column / kTileRows * panel_stride + column % kTileRows] = row[source.columns[column]];
+    }
+  }
+}
+
+}  // namespace ort_strategy

@@ -1,0 +1,92 @@
+import pytest
+import torch
+from native_nodes import each_library, run_node, strided
+
+pytestmark = each_library
+
+LAYOUTS = {
+    "rows": lambda *shape: torch.randn(shape),
+    "columns": lambda *shape: torch.randn(*shape[:-2], shape[-1], shape[-2]).mT,
+    "scattered": lambda *shape: torch.randn(*shape[:-1], 2 * shape[-1] + 1)[..., 1::2],
+}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def product(library, a, b, addend=None, rows=None, depths=None, threads=2):
+    return run_node(library, "Product", [*strided(a), *strided(b), *strided(addend), rows, depths], threads=threads)[0]
+
+
+def assert_matches(actual, expected):
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=2e-4)
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_odd_sizes_in_every_layout(library, left, right):
+    sizes = [(0, 3, 2), (3, 0, 2), (3, 2, 0), (1, 1, 1), (1, 67, 131), (67, 1, 17), (16, 64, 16), (101, 277, 397)]
+    for height, width, depth in sizes:
+        a, b = LAYOUTS[left](height, depth), LAYOUTS[right](depth, width)
+        assert_matches(product(library, a, b), a.double() @ b.double())
+
+
+def test_every_size_of_tile(library):
+    for height in range(1, 7):
+        for width in (3, 7, 11, 15, 31, 47, 63):
+            a, b, bias = torch.randn(height, 5), torch.randn(5, width), torch.randn(width)
+            assert_matches(product(library, a, b, bias), a.double() @ b.double() + bias)
+
+
+@pytest.mark.parametrize("shape", [(), (19,), (7, 1), (7, 19), (3, 1, 19), (2, 1, 7, 19)])
+@pytest.mark.parametrize("depth", [0, 401])
+def test_a_stack_with_a_broadcast_addend(library, shape, depth):
+    a, b, addend = torch.randn(3, 2, 7, depth).transpose(0, 1), torch.randn(depth, 19), torch.randn(shape)
+    assert_matches(product(library, a, b.expand(2, 3, -1, -1), addend), a.double() @ b.double() + addend)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+def test_unlisted_rows_and_depths_are_not_read(library, layout, share):
+    listed = (torch.rand(1031) < share).nonzero().flatten()
+    dense, other, weight, addend = (LAYOUTS[layout](*shape) for shape in [(1031, 43), (1031, 29), (43, 29), (1031, 29)])
+    clean = torch.zeros(1031, 43).double().index_copy(0, listed, dense[listed].double())
+    dense[~clean.any(1)] = torch.nan
+    assert_matches(product(library, dense, weight, rows=listed), clean @ weight.double())
+    assert_matches(product(library, dense, weight, addend, rows=listed), clean @ weight.double() + addend)
+    assert_matches(product(library, dense.T, other, depths=listed), clean.T @ other.double())
+
+
+def test_threads_do_not_change_a_bit(library):
+    a, b = torch.randn(3, 97, 503), torch.randn(3, 503, 131)
+    alone = product(library, a, b, threads=1)
+    assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 3, 7))
+
+
+def test_a_long_sum_stays_accurate(library):
+    a, b = torch.rand(2, 300_007), torch.rand(300_007, 3)
+    torch.testing.assert_close(product(library, a, b).double(), a.double() @ b.double(), rtol=2e-6, atol=0)
+
+
+def test_nan_and_infinity_reach_only_their_own_rows_and_columns(library):
+    a, b = torch.randn(7, 5), torch.randn(5, 19)
+    a[2, 1], b[3, 17] = torch.nan, torch.inf
+    torch.testing.assert_close(product(library, a, b), a @ b, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"b": torch.ones(4, 2)}, "cannot be multiplied"),
+        ({"b": torch.ones(3)}, "cannot be multiplied"),
+        ({"addend": torch.ones(3)}, "does not broadcast"),
+        ({"rows": torch.tensor([2])}, "index out of range"),
+        ({"depths": torch.tensor([-1])}, "index out of range"),
+        ({"rows": torch.tensor([1, 1])}, "must ascend"),
+    ],
+)
+def test_bad_operands_are_refused(library, arguments, message):
+    with pytest.raises(Exception, match=message):
+        product(library, **{"a": torch.ones(2, 3), "b": torch.ones(3, 2), **arguments})
