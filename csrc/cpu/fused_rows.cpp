@@ -56,8 +56,8 @@ class Interpreter {
  public:
   Interpreter(const RowCall& call, const PartialSums& sums, Position block)
       : call_(call), instructions_(call.program.instructions), sums_(sums), block_(block),
-        // An odd number of cache lines, so that registers do not compete for the same sets.
-        slot_size_(round_up(call.tile.count(), 32) + 16),
+        // Staggered within their pages, because a load waits for recent stores to the same offset of any page.
+        slot_size_(round_up(call.tile.count(), 1024) + 13 * 16),
         registers_(element_count({call.program.slots + 1, slot_size_})), values_(std::ssize(instructions_)) {}
 
   void run() {

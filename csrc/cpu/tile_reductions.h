@@ -37,19 +37,29 @@ inline float max_of(const float* row, int64_t columns) {
   return horizontal_max(maximum(even, odd));
 }
 
+inline void add_widened(Floats terms, double* totals) {
+  float lanes[kLanes];
+  store(lanes, terms);
+#pragma GCC unroll 1  // Left as a loop, it is vectorised.
+  for (int lane = 0; lane < kLanes; ++lane) totals[lane] += lanes[lane];
+}
+
 // Adds each column of the contiguous rows to its entry of `totals`.
 inline void add_columns(const float* rows, TileSize size, double* totals) {
   constexpr int64_t kBlock = 16;
   for (int64_t begin = 0; begin < size.rows; begin += kBlock) {
     const int64_t end = std::min(begin + kBlock, size.rows);
-    const auto add = [&](int64_t column, int64_t lanes, auto read) {
+    const auto sum_down = [&](int64_t column, auto read) {
       Floats sum = read(rows + begin * size.columns + column);
       for (int64_t row = begin + 1; row < end; ++row) sum += read(rows + row * size.columns + column);
-      for (int lane = 0; lane < lanes; ++lane) totals[column + lane] += sum[lane];
+      return sum;
     };
     int64_t column = 0;
-    for (; column + kLanes <= size.columns; column += kLanes) add(column, kLanes, [](const float* at) { return load(at); });
-    if (const int64_t rest = size.columns - column) add(column, rest, [rest](const float* at) { return load_partial(at, rest); });
+    for (; column + kLanes <= size.columns; column += kLanes) add_widened(sum_down(column, load), totals + column);
+    if (const int64_t rest = size.columns - column) {
+      const Floats sum = sum_down(column, [rest](const float* at) { return load_partial(at, rest); });
+      for (int lane = 0; lane < rest; ++lane) totals[column + lane] += sum[lane];
+    }
   }
 }
 

@@ -30,7 +30,7 @@ class Layout:
         """The same elements under another shape, or None if no strides are known to give them."""
         if self.is_contiguous:
             return replace(self, shape=shape, strides=contiguous_strides(shape))
-        runs = self._runs()
+        runs = self.runs()
         strides: list[Size] = []
         covered: Size = 1
         for size in reversed(shape):
@@ -47,7 +47,12 @@ class Layout:
                 covered = 1
         return None if runs else replace(self, shape=shape, strides=tuple(reversed(strides)))
 
-    def _runs(self) -> list[tuple[Size, Size]]:
+    def expanded(self, shape: Shape) -> "Layout":
+        """The same elements broadcast to `shape`."""
+        strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(strides)) + tuple(strides))
+
+    def runs(self) -> list[tuple[Size, Size]]:
         """The length and stride of each stretch of dimensions that steps evenly, outermost first."""
         runs: list[tuple[Size, Size]] = []
         for size, stride in zip(self.shape, self.strides, strict=True):
@@ -79,5 +84,5 @@ def layout_of(value: Value) -> Layout:
             offset = plain(offset + node.kwargs["start"] * strides[dim])
             strides[dim] = plain(strides[dim] * node.kwargs["step"])
         case Prim.EXPAND:
-            strides = [0 if size == 1 else stride for size, stride in zip(parent.shape, strides, strict=True)]
+            return parent.expanded(shape)
     return Layout(parent.base, offset, shape, tuple(strides))

@@ -1,0 +1,36 @@
+"""Writes a kernel as a FusedRows node."""
+
+from ort_strategy.compiler.fusion.translation import Kernel
+from ort_strategy.ir import NATIVE_DOMAIN, Layout, Node, OnnxOp, Size, Value
+from ort_strategy.symbolics.builder import Builder
+
+FUSED_ROWS = OnnxOp("FusedRows", NATIVE_DOMAIN)
+
+
+def add_kernel(g: Builder, kernel: Kernel) -> None:
+    """Append the node that makes the kernel's results from now on."""
+    line_of = {term: line for line, term in enumerate(kernel.terms)}
+    sizes: dict[Size, int] = {kernel.rows: 0}
+    constants: list[float] = []
+    views: list[Value | None] = []
+    lines = []
+    for term in kernel.terms:
+        words = [term.name, *(f"%{line_of[operand]}" for operand in term.operands)]
+        if term.constant is not None:
+            words.append(str(len(constants)))
+            constants.append(term.constant)
+        words += [str(sizes.setdefault(size, len(sizes))) for size in term.sizes]
+        lines.append(" ".join(words))
+        if term.view:
+            views += [term.view.base, _described(g, term.view)]
+    attributes = {"program": "\n".join(lines), **({"constants": constants} if constants else {})}
+    inputs = (g.sizes(list(sizes)), *views)
+    g.graph.nodes.append(Node(FUSED_ROWS, inputs, attributes, tuple(kernel.results), kernel.origin))
+
+
+def _described(g: Builder, layout: Layout) -> Value | None:
+    """Symbolic layouts are fed on every call, so they are left out where possible, and otherwise put alike."""
+    if layout.is_whole_base:
+        return None
+    runs = layout.runs()
+    return g.sizes([layout.offset, *(length for length, _ in runs), *(stride for _, stride in runs)])

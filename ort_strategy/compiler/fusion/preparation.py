@@ -1,0 +1,43 @@
+"""Restates in the kernel's terms what it could not otherwise take."""
+
+from ort_strategy.compiler.fusion.rows import STORABLE, is_fusible, reduction_of
+from ort_strategy.ir import REDUCTIONS, VIEWS, Node, OnnxOp, Prim, Value, layout_of
+from ort_strategy.symbolics.builder import Builder
+from ort_strategy.symbolics.tensor import Tensor
+
+
+def prepare(g: Builder) -> None:
+    g.rewrite(_split_reduction)
+    g.rewrite(_copy_views)
+
+
+def _split_reduction(node: Node) -> Value | None:
+    """Trailing dimensions are reduced first, so that a batch norm reads its input in order."""
+    if node.op not in REDUCTIONS or not is_fusible(node):
+        return None
+    x, dims = node.args[0], node.kwargs["dims"]
+    # One long row would be reduced by one thread.
+    is_long_row = node.op is Prim.MAX and len(dims) > 1 and all(size == 1 for size in node.output.type.shape)
+    if reduction_of(node) and not is_long_row:
+        return None
+    reduce = Tensor.sum if node.op is Prim.SUM else Tensor.max
+    kept = [dim for dim in range(x.rank) if dim not in dims and x.shape[dim] != 1]
+    trailing = [dim for dim in dims if dim > kept[-1]] if kept else dims[-1:]
+    others = [dim for dim in dims if dim not in trailing]
+    x = reduce(x, trailing)
+    rest = [dim for dim in range(x.rank) if dim not in others]
+    if node.op is Prim.SUM:
+        x = reduce(x.permute([*others, *rest]), range(len(others)))
+    else:
+        x = reduce(x.permute([*rest, *others]), range(len(rest), x.rank))
+    return x.reshape(node.output.type.shape)
+
+
+def _copy_views(node: Node) -> None:
+    """An ONNX operator needs its inputs contiguous. One copy replaces an operator for each view of a chain."""
+    if isinstance(node.op, OnnxOp):
+        node.args = tuple(x.copy() if x is not None and _needs_copy(x) else x for x in node.args)
+
+
+def _needs_copy(x: Tensor) -> bool:
+    return x.op in VIEWS and x.dtype in STORABLE and not layout_of(x).is_whole_base
