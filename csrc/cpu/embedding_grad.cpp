@@ -26,7 +26,8 @@ class Lookups {
   Scratch<int64_t> ends_, positions_;
 };
 
-// The gradient of an embedding's table. One thread sums each row, in a fixed order, so no update is lost and runs agree.
+// The gradient of an embedding's table. One thread sums each row, in a fixed order, so no update is lost and runs
+// agree.
 struct EmbeddingGrad {
   int64_t padding_idx;  // Its row gets no gradient. -1 for none.
 

@@ -18,11 +18,15 @@ struct Position {
 class PartialSums {
  public:
   PartialSums(const RowCall& call, int64_t row_blocks, int64_t column_blocks)
-      : call_(call), row_blocks_(row_blocks), starts_(lay_out(call, column_blocks)),
+      : call_(call),
+        row_blocks_(row_blocks),
+        starts_(lay_out(call, column_blocks)),
         sums_(element_count({row_blocks, starts_.back()})) {}
 
   // A sum of everything has one entry for each task, and any other sum one for each column.
-  double* of(int output, int64_t row_block) const { return sums_.data() + row_block * starts_.back() + starts_[output]; }
+  double* of(int output, int64_t row_block) const {
+    return sums_.data() + row_block * starts_.back() + starts_[output];
+  }
 
   void write(int output) const {
     const int64_t entries = starts_[output + 1] - starts_[output];
@@ -55,10 +59,14 @@ class PartialSums {
 class Interpreter {
  public:
   Interpreter(const RowCall& call, const PartialSums& sums, Position block)
-      : call_(call), instructions_(call.program.instructions), sums_(sums), block_(block),
+      : call_(call),
+        instructions_(call.program.instructions),
+        sums_(sums),
+        block_(block),
         // Staggered within their pages, because a load waits for recent stores to the same offset of any page.
         slot_size_(round_up(call.tile.count(), 1024) + 13 * 16),
-        registers_(element_count({call.program.slots + 1, slot_size_})), values_(std::ssize(instructions_)) {}
+        registers_(element_count({call.program.slots + 1, slot_size_})),
+        values_(std::ssize(instructions_)) {}
 
   void run() {
     const Position begin{block_.row * call_.task.rows, block_.column * call_.task.columns};
@@ -67,12 +75,13 @@ class Interpreter {
     clear_sums(begin.column, end.column);
     for (at_.row = begin.row; at_.row < end.row; at_.row += call_.tile.rows) {
       for (at_.column = begin.column; at_.column < end.column; at_.column += call_.tile.columns) {
-        const TileSize tile{std::min(call_.tile.rows, end.row - at_.row), std::min(call_.tile.columns, end.column - at_.column)};
+        const TileSize tile{std::min(call_.tile.rows, end.row - at_.row),
+                            std::min(call_.tile.columns, end.column - at_.column)};
         for (size_t line = 0; line < instructions_.size(); ++line) {
           const int64_t width = call_.widths[line];
           const TileSize size{tile.rows, std::min(width, tile.columns)};
-          values_[line] = width == 0 ? Tile{spare(), 0, false}
-                                     : execute(instructions_[line], size, at_.row * width + at_.column);
+          values_[line] =
+              width == 0 ? Tile{spare(), 0, false} : execute(instructions_[line], size, at_.row * width + at_.column);
         }
       }
     }
@@ -84,8 +93,10 @@ class Interpreter {
       if (instruction.opcode != Opcode::kColumnSum) continue;
       double* totals = sums_.of(instruction.output, block_.row);
       const int64_t count = call_.outputs[instruction.output].count;
-      if (count == 1) totals[block_.column] = 0;
-      else std::fill(totals + begin, totals + std::min(end, count), 0.0);
+      if (count == 1)
+        totals[block_.column] = 0;
+      else
+        std::fill(totals + begin, totals + std::min(end, count), 0.0);
     }
   }
 
@@ -186,8 +197,10 @@ class Interpreter {
   void accumulate(const Instruction& instruction, TileSize size) const {
     const float* data = contiguous(instruction.operands[0], size);
     double* totals = sums_.of(instruction.output, block_.row);
-    if (call_.outputs[instruction.output].count == 1) totals[block_.column] += sum_of(data, size.count());
-    else add_columns(data, size, totals + at_.column);
+    if (call_.outputs[instruction.output].count == 1)
+      totals[block_.column] += sum_of(data, size.count());
+    else
+      add_columns(data, size, totals + at_.column);
   }
 
   const RowCall& call_;
@@ -213,7 +226,8 @@ struct FusedRows {
       for (const auto [data, count] : call.outputs) std::fill_n(static_cast<float*>(data), count, 0.0f);
       return;
     }
-    const int64_t row_blocks = ceil_div(call.rows, call.task.rows), column_blocks = ceil_div(call.width, call.task.columns);
+    const int64_t row_blocks = ceil_div(call.rows, call.task.rows),
+                  column_blocks = ceil_div(call.width, call.task.columns);
     const PartialSums sums(call, row_blocks, column_blocks);
     threads.for_each(row_blocks * column_blocks, [&](int64_t task) {
       Interpreter(call, sums, {task / column_blocks, task % column_blocks}).run();

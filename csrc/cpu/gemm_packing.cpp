@@ -1,6 +1,5 @@
 // Copies operands into the order in which the tiles read them.
 #include <cstring>
-#include <utility>
 
 #include "gemm.h"
 
@@ -12,28 +11,6 @@ constexpr int kRowsAhead = 8;  // Rows are too short for the hardware to find th
 
 void prefetch(const float* start, int64_t count) {
   for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(start + i);
-}
-
-// Swaps the odd blocks of `low` with the even blocks of `high`, in blocks of kBlock lanes.
-template <int kBlock, int... kLane>
-[[gnu::always_inline]] inline void swap_blocks(Floats& low, Floats& high, std::integer_sequence<int, kLane...>) {
-  const Floats a = low, b = high;
-#if defined(__clang__)
-  low = __builtin_shufflevector(a, b, (kLane & kBlock ? kLanes + kLane - kBlock : kLane)...);
-  high = __builtin_shufflevector(a, b, (kLane & kBlock ? kLanes + kLane : kLane + kBlock)...);
-#else
-  low = __builtin_shuffle(a, b, Ints{(kLane & kBlock ? kLanes + kLane - kBlock : kLane)...});
-  high = __builtin_shuffle(a, b, Ints{(kLane & kBlock ? kLanes + kLane : kLane + kBlock)...});
-#endif
-}
-
-template <int kBlock = kLanes / 2>
-[[gnu::always_inline]] inline void transpose(Floats (&square)[kLanes]) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (!(i & kBlock)) swap_blocks<kBlock>(square[i], square[i + kBlock], std::make_integer_sequence<int, kLanes>());
-  }
-  if constexpr (kBlock > 1) transpose<kBlock / 2>(square);
 }
 
 void pack_contiguous_rows(Matrix source, int64_t depth, int64_t columns, const PackedMatrix& packed) {

@@ -12,6 +12,7 @@ constexpr int64_t kTileElements = 1024;  // Half a dozen registers, and the tens
 constexpr int64_t kTaskElements = 16 * kTileElements;
 constexpr int64_t kMostRowBlocks = 64;  // Each block of rows keeps its own column sums until the end.
 constexpr int64_t kFewestRowsToSum = 16;
+constexpr int64_t kFloatsPerLine = 16;
 
 Strided<void> view_at(const Inputs& tensors, int input) {
   const Tensor<void>&buffer = tensors[2 * input], &layout = tensors[2 * input + 1];
@@ -96,8 +97,10 @@ int64_t RowCall::checked_width(const Instruction& instruction, const Inputs& ten
       Shape shape;
       for (const int position : instruction.sizes) shape.push_back(size(position));
       const int64_t count = element_count(shape);
-      if (instruction.opcode == Opcode::kColumnSum) require_fit(count == first || count == 1);
-      else require(count == element_count({rows, first}), "the shapes do not fit a row program");
+      if (instruction.opcode == Opcode::kColumnSum)
+        require_fit(count == first || count == 1);
+      else
+        require(count == element_count({rows, first}), "the shapes do not fit a row program");
       outputs.push_back({results[instruction.output].allocate(shape, instruction.type), count});
       require(outputs.back().data || count == 0, "an output of a row program is missing");
       return first;
@@ -139,6 +142,12 @@ void RowCall::cut(bool across_rows) {
   tile.rows = std::clamp<int64_t>(kTileElements / width, 1, rows);
   tile.columns = across_rows ? round_up(ceil_div(width, ceil_div(width, kTileElements)), kLanes) : width;
   tile.columns = std::min(tile.columns, width);
+  // A cache line of a transposed input holds one column of several rows. Using all of it is worth leaving the first
+  // cache.
+  const bool transposes = std::ranges::any_of(inputs, [](const auto& input) {
+    return std::holds_alternative<TileReader>(input) && std::get<TileReader>(input).is_transposed();
+  });
+  if (transposes && width <= kTaskElements) tile = {std::min(rows, round_up(tile.rows, kFloatsPerLine)), width};
 
   task.columns = std::min(width, tile.columns * (kTaskElements / kTileElements));
   task.rows = std::max(ceil_div(kTaskElements, task.columns), ceil_div(rows, kMostRowBlocks));

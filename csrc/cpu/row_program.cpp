@@ -43,7 +43,8 @@ Syntax syntax_of(std::string_view name) {
 int parse_position(std::string_view word) {
   int position = -1;
   const char* end = word.data() + word.size();
-  require(std::from_chars(word.data(), end, position).ptr == end && position >= 0, "a row program has a malformed argument");
+  require(std::from_chars(word.data(), end, position).ptr == end && position >= 0,
+          "a row program has a malformed argument");
   return position;
 }
 
@@ -69,7 +70,9 @@ Instruction parse(const std::string& line, const std::vector<float>& constants) 
       instruction.sizes.push_back(parse_position(word));
     }
   }
-  const auto matches = [](const std::vector<int>& given, int count) { return count == kAny || std::ssize(given) == count; };
+  const auto matches = [](const std::vector<int>& given, int count) {
+    return count == kAny || std::ssize(given) == count;
+  };
   require(matches(instruction.operands, syntax.operands) && matches(instruction.sizes, syntax.sizes) &&
               constants_read == syntax.constants,
           "an instruction of a row program has the wrong number of arguments");

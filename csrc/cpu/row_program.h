@@ -55,7 +55,8 @@ struct Instruction {
   bool is_output() const { return opcode == Opcode::kStore || opcode == Opcode::kColumnSum; }
   // Whether it needs whole rows, rather than treating each column alike.
   bool mixes_columns() const {
-    return opcode == Opcode::kSlice || opcode == Opcode::kConcat || opcode == Opcode::kRowSum || opcode == Opcode::kRowMax;
+    return opcode == Opcode::kSlice || opcode == Opcode::kConcat || opcode == Opcode::kRowSum ||
+           opcode == Opcode::kRowMax;
   }
 };
 

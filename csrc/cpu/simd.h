@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -160,6 +161,28 @@ inline bool any(Ints mask) {
 #else
   return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
 #endif
+}
+
+// Swaps the odd blocks of `low` with the even blocks of `high`, in blocks of kBlock lanes.
+template <int kBlock, int... kLane>
+[[gnu::always_inline]] inline void swap_blocks(Floats& low, Floats& high, std::integer_sequence<int, kLane...>) {
+  const Floats a = low, b = high;
+#if defined(__clang__)
+  low = __builtin_shufflevector(a, b, (kLane & kBlock ? kLanes + kLane - kBlock : kLane)...);
+  high = __builtin_shufflevector(a, b, (kLane & kBlock ? kLanes + kLane : kLane + kBlock)...);
+#else
+  low = __builtin_shuffle(a, b, Ints{(kLane & kBlock ? kLanes + kLane - kBlock : kLane)...});
+  high = __builtin_shuffle(a, b, Ints{(kLane & kBlock ? kLanes + kLane : kLane + kBlock)...});
+#endif
+}
+
+template <int kBlock = kLanes / 2>
+[[gnu::always_inline]] inline void transpose(Floats (&square)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (!(i & kBlock)) swap_blocks<kBlock>(square[i], square[i + kBlock], std::make_integer_sequence<int, kLanes>());
+  }
+  if constexpr (kBlock > 1) transpose<kBlock / 2>(square);
 }
 
 }  // namespace ort_strategy

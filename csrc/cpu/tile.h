@@ -60,7 +60,8 @@ template <typename Function, typename... Readers>
   int64_t column = 0;
 #pragma GCC unroll 2
   for (; column + kLanes <= columns; column += kLanes) store(result + column, function(readers.at(column)...));
-  if (const int64_t rest = columns - column) store_partial(result + column, function(readers.tail(column, rest)...), rest);
+  if (const int64_t rest = columns - column)
+    store_partial(result + column, function(readers.tail(column, rest)...), rest);
 }
 
 }  // namespace detail
@@ -70,7 +71,8 @@ template <int kArity, typename Function, typename... Typed>
 [[gnu::flatten]] void map_tiles(Function function, const Tile* operands, float* result, TileSize size, Typed... typed) {
   if constexpr (sizeof...(typed) < kArity) {
     const Tile& next = operands[sizeof...(typed)];
-    if (next.repeats) return map_tiles<kArity>(function, operands, result, size, typed..., detail::TypedTile<true>{next});
+    if (next.repeats)
+      return map_tiles<kArity>(function, operands, result, size, typed..., detail::TypedTile<true>{next});
     map_tiles<kArity>(function, operands, result, size, typed..., detail::TypedTile<false>{next});
   } else {
     if ((typed.is_flat(size.columns) && ...)) size = {1, size.count()};

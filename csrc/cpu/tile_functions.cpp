@@ -10,7 +10,9 @@ namespace {
 
 template <class Function>
 constexpr TileFunction define(std::string_view name, Function) {
-  constexpr int kArity = std::is_invocable_v<Function, Floats> ? 1 : std::is_invocable_v<Function, Floats, Floats> ? 2 : 3;
+  constexpr int kArity = std::is_invocable_v<Function, Floats>           ? 1
+                         : std::is_invocable_v<Function, Floats, Floats> ? 2
+                                                                         : 3;
   return {name, kArity, [](const Tile* operands, float* result, TileSize size) {
             map_tiles<kArity>(Function{}, operands, result, size);
           }};

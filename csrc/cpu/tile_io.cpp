@@ -53,14 +53,36 @@ void write_halves(const float* values, int64_t count, Half<kWiden, kNarrow>* res
   if (i < count) write(i, load_partial(values + i, count - i), count - i);
 }
 
+// Reads a matrix whose columns are contiguous and `stride` apart.
+void read_transposed(const float* source, int64_t stride, TileSize size, float* result) {
+  for (int64_t row = 0; row < size.rows; row += kLanes) {
+    const int64_t rows = std::min<int64_t>(kLanes, size.rows - row);
+    for (int64_t column = 0; column < size.columns; column += kLanes) {
+      const int64_t columns = std::min<int64_t>(kLanes, size.columns - column);
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = i < columns ? load_partial(source + (column + i) * stride + row, rows) : Floats{};
+      }
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < rows) store_partial(result + (row + i) * size.columns + column, square[i], columns);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 TileReader::TileReader(const Strided<void>& view) : data_(view.data), type_(view.type) {
   for (int64_t axis = view.rank() - 1; axis >= 0; --axis) {
     const Axis next{view.shape[axis], view.strides[axis]};
     if (next.size == 1) continue;
-    if (!axes_.empty() && next.stride == axes_.back().size * axes_.back().stride) axes_.back().size *= next.size;
-    else axes_.push_back(next);
+    if (!axes_.empty() && next.stride == axes_.back().size * axes_.back().stride)
+      axes_.back().size *= next.size;
+    else
+      axes_.push_back(next);
   }
   if (axes_.empty()) axes_.push_back({1, 0});
 }
@@ -81,10 +103,16 @@ void TileReader::gather(int64_t first, int64_t count, float* result) const {
   // Divisions find the start of each plane of the two innermost axes. Within it, stepping is enough.
   while (first < end) {
     int64_t column = first % inner.size, offset = offset_of(first - column);
-    for (int64_t row = first / inner.size % outer.size; row < outer.size && first < end; ++row) {
-      const int64_t length = std::min(inner.size - column, end - first);
-      convert(static_cast<const Element*>(data_) + offset + column * inner.stride, inner.stride, length, result);
-      first += length, result += length, offset += outer.stride, column = 0;
+    for (int64_t row = first / inner.size % outer.size; row < outer.size && first < end; column = 0) {
+      const Element* source = static_cast<const Element*>(data_) + offset + column * inner.stride;
+      TileSize piece{1, std::min(inner.size - column, end - first)};
+      if constexpr (std::is_same_v<Element, float>) {
+        if (is_transposed() && piece.columns == inner.size)
+          piece.rows = std::min(outer.size - row, (end - first) / inner.size);
+        if (piece.rows > 1) read_transposed(source, inner.stride, piece, result);
+      }
+      if (piece.rows == 1) convert(source, inner.stride, piece.columns, result);
+      first += piece.count(), result += piece.count(), row += piece.rows, offset += piece.rows * outer.stride;
     }
   }
 }
@@ -102,29 +130,51 @@ Tile TileReader::read(int64_t first, TileSize size, float* spare) const {
       return {start, axes_[1].stride, repeats};
   }
   switch (type_) {
-    case Type::kFloat32: gather<float>(first, size.count(), spare); break;
-    case Type::kFloat64: gather<double>(first, size.count(), spare); break;
-    case Type::kBfloat16: gather<Bfloat16>(first, size.count(), spare); break;
-    case Type::kFloat16: gather<Float16>(first, size.count(), spare); break;
+    case Type::kFloat32:
+      gather<float>(first, size.count(), spare);
+      break;
+    case Type::kFloat64:
+      gather<double>(first, size.count(), spare);
+      break;
+    case Type::kBfloat16:
+      gather<Bfloat16>(first, size.count(), spare);
+      break;
+    case Type::kFloat16:
+      gather<Float16>(first, size.count(), spare);
+      break;
     case Type::kBool:
-    case Type::kUint8: gather<uint8_t>(first, size.count(), spare); break;
-    case Type::kInt8: gather<int8_t>(first, size.count(), spare); break;
-    case Type::kInt16: gather<int16_t>(first, size.count(), spare); break;
-    case Type::kInt32: gather<int32_t>(first, size.count(), spare); break;
-    case Type::kInt64: gather<int64_t>(first, size.count(), spare); break;
-    default: fail("a row program cannot load this element type");
+    case Type::kUint8:
+      gather<uint8_t>(first, size.count(), spare);
+      break;
+    case Type::kInt8:
+      gather<int8_t>(first, size.count(), spare);
+      break;
+    case Type::kInt16:
+      gather<int16_t>(first, size.count(), spare);
+      break;
+    case Type::kInt32:
+      gather<int32_t>(first, size.count(), spare);
+      break;
+    case Type::kInt64:
+      gather<int64_t>(first, size.count(), spare);
+      break;
+    default:
+      fail("a row program cannot load this element type");
   }
   return {spare, size.columns, false};
 }
 
 void write_elements(const float* values, int64_t count, Type type, void* tensor, int64_t first) {
   switch (type) {
-    case Type::kBfloat16: return write_halves(values, count, static_cast<Bfloat16*>(tensor) + first);
-    case Type::kFloat16: return write_halves(values, count, static_cast<Float16*>(tensor) + first);
+    case Type::kBfloat16:
+      return write_halves(values, count, static_cast<Bfloat16*>(tensor) + first);
+    case Type::kFloat16:
+      return write_halves(values, count, static_cast<Float16*>(tensor) + first);
     case Type::kBool:
       std::transform(values, values + count, static_cast<uint8_t*>(tensor) + first, [](float x) { return x != 0.0f; });
       return;
-    default: fail("a row program cannot store this element type");
+    default:
+      fail("a row program cannot store this element type");
   }
 }
 

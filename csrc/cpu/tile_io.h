@@ -14,6 +14,9 @@ class TileReader {
   // The longest stretch of the sequence that has one stride, or 0 if the whole sequence has.
   int64_t run_length() const { return axes_.size() > 1 ? axes_.front().size : 0; }
 
+  // Whether neighbours in memory belong to successive runs, so that several runs are best read together.
+  bool is_transposed() const { return axes_.size() > 1 && axes_[0].stride > 1 && axes_[1].stride == 1; }
+
   // The elements from position `first` on, as rows of the given size: in place if they allow it, else in `spare`.
   Tile read(int64_t first, TileSize size, float* spare) const;
 

@@ -1,4 +1,5 @@
-// Sums and maxima of a tile. Sums move to float64 after a few dozen terms, so that their error does not grow with length.
+// Sums and maxima of a tile. Sums move to float64 after a few dozen terms, so that their error does not grow with
+// length.
 #pragma once
 
 #include <algorithm>
