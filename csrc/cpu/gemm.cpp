@@ -3,15 +3,16 @@
 
 #include <unistd.h>
 
-#include <array>
-#include <utility>
+#include <optional>
+
+#include "gemm_tile.h"
 
 namespace ort_strategy {
 namespace {
 
 // Each block of the depth is summed from zero, which also keeps long sums accurate.
-constexpr int64_t kMostDepth = 384;
-constexpr int64_t kRowsPackedAtOnce = 16 * kTileRows;
+constexpr int64_t kMostDepth = kLanes == 16 ? 384 : 256;
+constexpr int64_t kRowsPackedAtOnce = 8 * kTileRows;
 
 int64_t l2_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -22,109 +23,65 @@ int64_t l2_cache_bytes() {
 
 // The length of the fewest equal blocks, none longer than `most`, that cover `total`.
 int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
+  if (total <= most) return total;
   return round_up(ceil_div(total, ceil_div(total, most)), multiple);
 }
 
-struct Blocking {
-  int64_t depth, columns;
-
-  explicit Blocking(ProductSize size) {
-    static const int64_t block_floats =
-        std::clamp<int64_t>(l2_cache_bytes() * 3 / 8, 128 << 10, 1 << 20) / sizeof(float);
-    depth = std::min(size.depth, even_block(size.depth, kMostDepth, kLanes));
-    columns = even_block(size.columns, block_floats / depth / kTileColumns * kTileColumns, kTileColumns);
-  }
+// A block of the right operand: where it starts, and the size of its product with the left one.
+struct Block {
+  int64_t first_depth, first_column;
+  ProductSize size;
 };
 
-// Up to kTileRows rows of the left operand and of the result.
-struct Strip {
-  const float* a[kTileRows];
-  const float* addend[kTileRows];
-  float* result[kTileRows];
-  int64_t a_step, depth;
+// Cuts the right operand into blocks, and visits them down the depth first.
+class Blocks {
+ public:
+  explicit Blocks(ProductSize size) : size_(size) {
+    static const int64_t floats = std::clamp<int64_t>(l2_cache_bytes() * 3 / 8, 128 << 10, 768 << 10) / sizeof(float);
+    depth_ = even_block(size.depth, kMostDepth, kLanes);
+    columns_ = even_block(size.columns, floats / depth_ / kTileColumns * kTileColumns, kTileColumns);
+  }
+
+  // No other is larger.
+  Block first() const { return at(0, 0); }
+
+  std::optional<Block> after(const Block& block) const {
+    if (block.first_depth + depth_ < size_.depth) return at(block.first_depth + depth_, block.first_column);
+    if (block.first_column + columns_ < size_.columns) return at(0, block.first_column + columns_);
+    return std::nullopt;
+  }
+
+ private:
+  Block at(int64_t depth, int64_t column) const {
+    return {
+        depth, column, {size_.rows, std::min(columns_, size_.columns - column), std::min(depth_, size_.depth - depth)}};
+  }
+
+  ProductSize size_;
+  int64_t depth_, columns_;
 };
 
-// `last_lanes` of the last vector's lanes are columns of the result.
-template <int kRows, int kVectors>
-void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t column, int64_t last_lanes) {
-  Floats sums[kRows][kVectors];
-  const float* a[kRows];
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    a[i] = strip.a[i];
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = Floats{};
-      __builtin_prefetch(strip.result[i] + column + j * kLanes, 1);
-    }
-  }
-
-  const int64_t a_step = strip.a_step;
-#pragma GCC unroll 2
-  for (int64_t left = strip.depth, k = 0; left > 0; --left, k += a_step, b += b_step) {
-    Floats row[kVectors];
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) row[j] = load(b + j * kLanes);
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      const Floats factor = splat(a[i][k]);
-#pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(factor, row[j], sums[i][j]);
-    }
-  }
-
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    const float* addend = strip.addend[i];
-    float* result = strip.result[i];
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      const int64_t at = column + j * kLanes;
-      if (j + 1 < kVectors || last_lanes == kLanes) {
-        store(result + at, addend ? sums[i][j] + load(addend + at) : sums[i][j]);
-      } else {
-        store_partial(result + at, addend ? sums[i][j] + load_partial(addend + at, last_lanes) : sums[i][j],
-                      last_lanes);
-      }
-    }
-  }
+Result part_for(const Block& block, Result result) {
+  return result.from(0, block.first_column).accumulating(block.first_depth > 0);
 }
 
-constexpr auto kTileKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
-}(std::make_integer_sequence<int, kTileRows * kTileVectors>());
-
-// Multiplies `a` by the block of `b` that starts at `first_depth` and `first_column`.
-void multiply_block(ProductSize size, Matrix a, const PackedMatrix& b, int64_t first_depth, int64_t first_column,
-                    Result result) {
+// Multiplies up to kTileRows rows of `a` by a block of `b`.
+void multiply_strip(int64_t height, Matrix a, const PackedMatrix& b, const Block& block, Result result,
+                    Lookahead& next_a, Lookahead& next_b) {
   Strip strip;
   strip.a_step = a.columns.stride;
-  strip.depth = size.depth;
-  for (int64_t row = 0; row < size.rows; row += kTileRows) {
-    const int64_t height = std::min<int64_t>(kTileRows, size.rows - row);
-    for (int64_t i = 0; i < height; ++i) {
-      strip.a[i] = a.row(row + i);
-      strip.addend[i] = result.addend_row(row + i);
-      strip.result[i] = result.row(row + i);
-    }
-    for (int64_t column = 0; column < size.columns; column += kTileColumns) {
-      const int64_t width = std::min<int64_t>(kTileColumns, size.columns - column), vectors = ceil_div(width, kLanes);
-      const int64_t b_step = b.panel_width(first_column + column);
-      kTileKernels[(height - 1) * kTileVectors + vectors - 1](
-          strip, b.panel(first_column + column) + first_depth * b_step, b_step, column, width - (vectors - 1) * kLanes);
-    }
+  strip.depth = block.size.depth;
+  for (int64_t i = 0; i < height; ++i) {
+    strip.a[i] = a.row(i);
+    strip.addend[i] = result.addend_row(i);
+    strip.result[i] = result.row(i);
   }
-}
-
-// Calls `body(block, first_depth, first_column, its part of the result)` for each block of the right operand.
-template <class Body>
-void for_each_block(ProductSize size, Blocking blocking, Result result, const Body& body) {
-  for (int64_t column = 0; column < size.columns; column += blocking.columns) {
-    for (int64_t k = 0; k < size.depth; k += blocking.depth) {
-      const ProductSize block{size.rows, std::min(blocking.columns, size.columns - column),
-                              std::min(blocking.depth, size.depth - k)};
-      body(block, k, column, result.from(0, column).accumulating(k > 0));
-    }
+  for (int64_t column = 0; column < block.size.columns; column += kTileColumns) {
+    const int64_t width = std::min<int64_t>(kTileColumns, block.size.columns - column),
+                  vectors = ceil_div(width, kLanes);
+    const int64_t b_step = b.panel_width(block.first_column + column);
+    tile_kernel(height, vectors)(strip, b.panel(block.first_column + column) + block.first_depth * b_step, b_step,
+                                 column, width - (vectors - 1) * kLanes, next_a.finished() ? next_b : next_a);
   }
 }
 
@@ -140,25 +97,35 @@ bool finish_if_empty(ProductSize size, Result result) {
 }
 
 void gemm_on_this_thread(ProductSize size, Matrix a, Matrix b, Result result) {
-  const Blocking blocking(size);
-  PackedMatrix packed_b(blocking.depth, blocking.columns);
-  // The extra cache line keeps the panels from competing for the same sets.
-  const int64_t panel_stride = round_up(blocking.depth * kTileRows, 32) + 16;
-  const Scratch<float> packed_a(a.columns.contiguous() ? 0 : kRowsPackedAtOnce / kTileRows * panel_stride);
+  const Blocks blocks(size);
+  const ProductSize largest = blocks.first().size;
+  PackedMatrix packed_b(largest.depth, largest.columns);
+  // Contiguous rows of `a` are read in place. Others are packed, into panels an odd number of cache lines apart.
+  const bool packs_a = !a.columns.contiguous();
+  const int64_t band = packs_a ? kRowsPackedAtOnce : kTileRows;
+  const int64_t panel_stride = round_up(largest.depth * kTileRows, 32) + 16;
+  const Scratch<float> packed_a(packs_a ? band / kTileRows * panel_stride : 0);
 
-  for_each_block(size, blocking, result, [&](ProductSize block, int64_t k, int64_t column, Result target) {
-    packed_b.pack(b.from(k, column), block.depth, block.columns);
-    if (a.columns.contiguous()) return multiply_block(block, a.from(0, k), packed_b, 0, 0, target);
-    for (int64_t first = 0; first < size.rows; first += kRowsPackedAtOnce) {
-      const int64_t count = std::min(kRowsPackedAtOnce, size.rows - first);
-      pack_narrow_panels(a.from(first, k).transposed(), block.depth, count, packed_a.data(), panel_stride);
+  for (std::optional<Block> block = blocks.first(), next; block; block = next) {
+    const int64_t depth = block->size.depth;
+    packed_b.pack(b.from(block->first_depth, block->first_column), depth, block->size.columns);
+    Lookahead next_b;
+    if ((next = blocks.after(*block))) {
+      next_b = {b.from(next->first_depth, next->first_column), next->size.depth, next->size.columns};
+    }
+    const Result target = part_for(*block, result);
+    for (int64_t first = 0; first < size.rows; first += band) {
+      const Matrix rows = a.from(first, block->first_depth);
+      const int64_t count = std::min(band, size.rows - first), following = std::min(band, size.rows - first - count);
+      Lookahead next_a = following > 0 ? Lookahead(rows.from(count, 0), following, depth) : Lookahead();
+      if (packs_a) pack_narrow_panels(rows.transposed(), depth, count, packed_a.data(), panel_stride);
       for (int64_t row = 0; row < count; row += kTileRows) {
-        const Matrix panel{packed_a.data() + row / kTileRows * panel_stride, {1}, {kTileRows}};
-        const ProductSize strip{std::min<int64_t>(kTileRows, count - row), block.columns, block.depth};
-        multiply_block(strip, panel, packed_b, 0, 0, target.from(first + row, 0));
+        const Matrix strip = packs_a ? Matrix{&packed_a[row / kTileRows * panel_stride], {1}, {kTileRows}} : rows;
+        multiply_strip(std::min<int64_t>(kTileRows, count - row), strip, packed_b, {0, 0, block->size},
+                       target.from(first + row, 0), next_a, next_b);
       }
     }
-  });
+  }
 }
 
 // The size of the part of the result that one task computes. Tasks share nothing, so each reads its own rows of the
@@ -184,9 +151,15 @@ ProductSize choose_task_size(ProductSize size, int64_t threads, bool packs_a) {
 
 void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result) {
   if (finish_if_empty(size, result)) return;
-  for_each_block(size, Blocking(size), result, [&](ProductSize block, int64_t k, int64_t column, Result target) {
-    multiply_block(block, a.from(0, k), b, k, column, target);
-  });
+  const Blocks blocks(size);
+  Lookahead nothing;
+  for (std::optional<Block> block = blocks.first(); block; block = blocks.after(*block)) {
+    const Result target = part_for(*block, result);
+    for (int64_t row = 0; row < size.rows; row += kTileRows) {
+      multiply_strip(std::min<int64_t>(kTileRows, size.rows - row), a.from(row, block->first_depth), b, *block,
+                     target.from(row, 0), nothing, nothing);
+    }
+  }
 }
 
 void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result) {
