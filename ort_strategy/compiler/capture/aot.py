@@ -1,0 +1,143 @@
+"""Differentiates a Dynamo graph with AOTAutograd, up to the point where torch would compile it."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import compiled_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch import aot_autograd, config
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars, aot_stage1_graph_capture
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
+from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, ViewAndMutationMeta
+
+from ort_strategy.compiler.capture.conversion import convert
+from ort_strategy.compiler.capture.operators import overriding
+from ort_strategy.errors import UnsupportedError
+from ort_strategy.ir import Graph
+
+Boxed = Callable[[list[Any]], Sequence[Any]]
+
+_TOKENS = (
+    descriptors.ForwardTokenAOTInput,
+    descriptors.BackwardTokenAOTInput,
+    descriptors.ForwardTokenAOTOutput,
+    descriptors.BackwardTokenAOTOutput,
+)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How the inputs and outputs of a joint graph divide.
+
+    The inputs are the arguments, then a gradient for each differentiable result. The outputs are the results, then a
+    gradient for each argument. Results include the new values of the arguments that are changed in place.
+    """
+
+    arguments: int
+    results: int
+    differentiable: tuple[int, ...]
+    """The positions of the results that take a gradient. Without any, the graph has no backward."""
+    mutated: tuple[int, ...]
+    """The positions of the arguments that are changed in place."""
+
+
+@dataclass(frozen=True)
+class Convention:
+    """What lies between a pure graph and the code it was traced from: changes in place, and views of other tensors."""
+
+    metadata: ViewAndMutationMeta
+    config: AOTConfig
+    wrappers: list[Any]
+    has_backward: bool
+    detached: list[int]
+    autocast: bool
+
+    @property
+    def aliases(self) -> list[int]:
+        """The results that only describe a view, which is then taken again in autograd's sight."""
+        mutated = [self.metadata.input_info[index] for index in self.metadata.mutated_inp_runtime_indices]
+        restrided = [index for index, info in enumerate(mutated) if info.mutates_metadata and not info.mutates_data]
+        return restrided + [len(mutated) + index for index in self.metadata.aliased_out_indices]
+
+    def wrap(self, pure: Boxed) -> Callable[..., Any]:
+        """A function that behaves as the Dynamo graph does."""
+
+        def boxed(arguments: list[Any]) -> Sequence[Any]:
+            return pure(arguments)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        runtime = RuntimeWrapper(self.detached, trace_joint=self.has_backward, disable_amp=self.autocast)
+        wrapped, _ = post_compile([*self.wrappers, runtime], boxed, self.config, runtime_metadata=self.metadata)
+        return lambda *arguments: wrapped(list(arguments))
+
+
+def trace(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    overrides: Mapping[Any, Callable[..., Any]],
+    decompositions: dict[Any, Callable[..., Any]],
+) -> tuple[Graph, Signature, Convention]:
+    """One pure ATen graph of forward and backward. Raises `UnsupportedError` if there can be none."""
+    autocast = torch._C._is_any_autocast_enabled()
+    with contextlib.ExitStack() as stack:
+        # Eager runs backward outside the autocast region.
+        stack.enter_context(config.patch(backward_pass_autocast="off"))
+        stack.enter_context(compiled_autograd._disable())
+        stack.enter_context(overriding(overrides))
+        try:
+            state, captured = _differentiate(stack, module, example_inputs, decompositions)
+        except (RestartAnalysis, UnsupportedError):
+            raise
+        except Exception as error:
+            raise UnsupportedError(f"AOTAutograd cannot trace it: {type(error).__name__}: {error}") from error
+        graph, signature = _converted(captured.graph_module, state.fw_metadata)
+
+    metadata, gradients = state.fw_metadata, graph.outputs[signature.results :]
+    # Autograd would otherwise run the history of an argument that gets no gradient.
+    detached = [
+        index
+        for index, (info, gradient) in enumerate(zip(metadata.input_info, gradients, strict=False))
+        if gradient is None and info.requires_grad and not info.is_leaf and index not in signature.mutated
+    ]
+    metadata.tokens = {}
+    metadata.make_runtime_safe()
+    convention = Convention(metadata, state.aot_config, captured.wrappers, state.needs_autograd, detached, autocast)
+    return graph, signature, convention
+
+
+def _differentiate(
+    stack: contextlib.ExitStack, module: fx.GraphModule, example_inputs: Sequence[Any], decompositions: dict[Any, Any]
+) -> tuple[AOTState, Any]:
+    function, held, _, _, inputs, descriptions, aot_config, fake_mode, shape_env, *_ = (
+        aot_autograd.prepare_aot_module_simplified(module, example_inputs, None, decompositions, False, False, False)
+    )
+    if held:
+        raise UnsupportedError("its graph holds parameters of its own")
+    state = aot_autograd.create_aot_state(stack, function, inputs, descriptions, aot_config, fake_mode, shape_env)
+    captured = aot_stage1_graph_capture(state, function)
+    if captured.maybe_subclass_meta is not None:
+        raise UnsupportedError("it takes or returns a tensor subclass")
+    _apply_tensorify_python_scalars(captured.graph_module)
+    return state, captured
+
+
+def _converted(joint: fx.GraphModule, metadata: ViewAndMutationMeta) -> tuple[Graph, Signature]:
+    inputs = [node for node in joint.graph.find_nodes(op="placeholder") if not isinstance(node.meta["desc"], _TOKENS)]
+    output = joint.graph.output_node()
+    outputs = [
+        pair for pair in zip(output.args[0], output.meta["desc"], strict=True) if not isinstance(pair[1], _TOKENS)
+    ]
+    described = [description for _, description in outputs]
+    tangents = [node.meta["desc"] for node in inputs if isinstance(node.meta["desc"], descriptors.TangentAOTInput)]
+    signature = Signature(
+        arguments=len(inputs) - len(tangents),
+        results=metadata.num_mutated_inp_runtime_indices + metadata.num_outputs + metadata.num_intermediate_bases,
+        differentiable=tuple(described.index(tangent.output) for tangent in tangents),
+        mutated=tuple(metadata.mutated_inp_runtime_indices),
+    )
+    return convert(joint, inputs, [node for node, _ in outputs]), signature

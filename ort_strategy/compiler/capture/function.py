@@ -1,0 +1,83 @@
+"""The node by which a compiled graph takes part in autograd."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.schemas import TensorAlias
+
+from ort_strategy.compiler.capture.aot import Signature
+from ort_strategy.compiler.capture.replay import Replay
+from ort_strategy.ledger import active_ledger
+from ort_strategy.runtime.executor import Executor
+from ort_strategy.runtime.session import RunError
+from ort_strategy.runtime.sizes import Bindings, Reading
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs a graph's plans. The forward plan returns the results, and then what backward needs."""
+
+    signature: Signature
+    symbols: Sequence[Reading]
+    aliases: Sequence[int]
+    forward: Executor
+    backward_for: Callable[[tuple[bool, ...]], Executor]
+    """The backward plan for when only some of the differentiable results have a gradient."""
+    replay: Replay
+
+    def run(self, arguments: Sequence[Any]) -> tuple[list[Any], Bindings]:
+        bindings = {reading.symbol: reading.take(arguments) for reading in self.symbols}
+        try:
+            outputs = self.forward(list(arguments), bindings)
+        except RunError as error:
+            raise self.replay.eager_error(arguments) or error from None
+        active_ledger.get().count_ort_calls(self.forward.sessions)
+        return outputs, bindings
+
+    def infer(self, arguments: list[Any]) -> list[Any]:
+        return self.run(arguments)[0]
+
+    def train(self, arguments: list[Any]) -> Sequence[Any]:
+        return ORTFunction.apply(self, *arguments)
+
+
+class ORTFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, runner: Runner, *arguments: Any) -> tuple[Any, ...]:
+        outputs, ctx.bindings = runner.run(arguments)
+        ctx.runner, ctx.ledger, ctx.arguments = runner, active_ledger.get(), runner.replay.remember(arguments)
+        results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        for position in runner.aliases:
+            results[position] = TensorAlias(results[position])
+        constant = []
+        for position, result in enumerate(results):
+            if isinstance(result, torch.Tensor):
+                # Autograd forbids changing a view in place if a Function made it.
+                results[position] = result.detach() if result._is_view() else result
+                if position not in runner.signature.differentiable:
+                    constant.append(results[position])
+        ctx.mark_non_differentiable(*constant)
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        runner: Runner = ctx.runner
+        gradients = [all_gradients[position] for position in runner.signature.differentiable]
+        arguments = list(ctx.saved_tensors)
+        if torch.is_grad_enabled():
+            return None, *runner.replay.differentiable_gradients(ctx.arguments, gradients)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.maybe_clear_saved_tensors()
+            ctx.arguments = None
+        backward = runner.backward_for(tuple([gradient is not None for gradient in gradients]))
+        arguments += [gradient.to_dense() for gradient in gradients if gradient is not None]
+        with torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else contextlib.nullcontext():
+            results = backward(arguments, ctx.bindings)
+        ctx.ledger.count_ort_calls(backward.sessions)
+        return None, *results

@@ -1,0 +1,87 @@
+"""What torch knows about its operators."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._ops import OpOverload, resolve_key
+
+aten = torch.ops.aten
+
+_AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
+
+
+def is_view(op: Any) -> bool:
+    """Whether the results share the first argument's memory."""
+    return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+
+
+def has_tag(op: Any, tag: torch.Tag) -> bool:
+    return isinstance(op, OpOverload) and tag in op.tags
+
+
+def draws_random_numbers(op: Any, args: tuple[Any, ...]) -> bool:
+    """Attention is tagged as random even where its dropout is off."""
+    if not has_tag(op, torch.Tag.nondeterministic_seeded):
+        return False
+    return not any(formal.name == "dropout_p" and x == 0 for formal, x in zip(op._schema.arguments, args, strict=False))
+
+
+def with_defaults(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The one way to write a call: every argument given, and by keyword only where the schema demands it."""
+    if not isinstance(op, OpOverload):
+        return args, dict(kwargs)
+    positional, keywords = list(args), {}
+    for argument in op._schema.arguments[len(args) :]:
+        if argument.kwarg_only:
+            if argument.name in kwargs or argument.default_value is not None:
+                keywords[argument.name] = kwargs.get(argument.name, argument.default_value)
+        else:
+            positional.append(kwargs.get(argument.name, argument.default_value))
+    return tuple(positional), keywords
+
+
+@functools.cache
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's rules for writing its operators in the Core ATen set."""
+    rules = dict(_core_aten_decompositions_post_autograd())
+    # This rule returns other values than the operator's own backward expects.
+    del rules[aten._scaled_dot_product_flash_attention_for_cpu.default]
+    return rules
+
+
+@contextlib.contextmanager
+def overriding(overrides: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """While tracing, send operators to other functions after autocast and before autograd.
+
+    Each function takes the original operator, and then the arguments. Only the Python dispatcher sees these
+    kernels, so eager calls in other threads do not.
+    """
+    saved = {op: dict(op.py_kernels) for op in overrides}
+    try:
+        for op, override in overrides.items():
+            # Inference mode skips autograd's keys, but still decomposes a composite operator.
+            composite = [DispatchKey.CompositeImplicitAutograd] if op._can_decompose() else []
+            op.py_kernels.update({key: _kernel(op, key, override) for key in [*_AUTOGRAD_KEYS, *composite]})
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, kernels in saved.items():
+            op.py_kernels.clear()
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
+
+
+def _kernel(op: OpOverload, key: DispatchKey, override: Callable[..., Any]) -> Callable[..., Any]:
+    resolved = resolve_key(op, key) if key in _AUTOGRAD_KEYS else key
+    original = op.py_kernels.get(resolved) or functools.partial(op._op_dk, resolved)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_defaults(op, args, kwargs)
+        return override(original, *args, **kwargs)
+
+    return kernel

@@ -1,0 +1,199 @@
+"""Applies symbolics to an ATen graph. What has none stays as it is, and runs in torch.
+
+A value may be needed on both sides, so each has up to two forms. In ONNX Runtime it is contiguous and of the computing
+dtype. In torch it has the dtype and strides that were traced, and shares memory exactly where eager's would.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ort_strategy.compiler import placement
+from ort_strategy.compiler.capture.operators import is_view
+from ort_strategy.errors import UnsupportedError
+from ort_strategy.ir import SOURCES, Graph, Node, OnnxOp, Prim, TensorType, Value, layout_of, map_arguments, values_in
+from ort_strategy.ir.graph import leaves
+from ort_strategy.ledger import Fallback
+from ort_strategy.runtime.target import Target
+from ort_strategy.symbolics import Builder, KeptInTorch, Tensor, symbolic_for
+from ort_strategy.symbolics.random import SEED
+
+aten = torch.ops.aten
+
+_READS_STORAGE = {aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default}
+# A tensor from outside, such as a gradient, need not have the strides that `view` was traced with.
+_ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+
+
+@dataclass
+class Census:
+    """Where the operators of an ATen graph went."""
+
+    ort_nodes: int = 0
+    fallbacks: list[Fallback] = field(default_factory=list)
+    """One for each node left in torch."""
+
+
+def lower(graph: Graph, target: Target, refusal: str | None = None) -> tuple[Builder, Census]:
+    """Lower `graph` into a new builder's. Given a `refusal`, leave every node in torch for that reason."""
+    lowering = _Lowering(graph, target, refusal)
+    for node in graph.nodes:
+        lowering.visit(node)
+    return lowering.finish()
+
+
+def runs_on_ort(node: Node) -> bool:
+    return isinstance(node.op, Prim | OnnxOp)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, target: Target, refusal: str | None) -> None:
+        self._source = graph
+        self._g = Builder(target)
+        self._census = Census()
+        self._refusal = refusal
+        self._storage_matters = _nodes_with_visible_storage(graph)
+        self._in_ort: dict[Value, Tensor] = {}
+        self._in_torch: dict[Value, Tensor] = {}
+        self._handed_over: set[Value] = set()
+        self._g.graph.inputs = [self._torch_result(item) for item in graph.inputs]
+
+    def visit(self, node: Node) -> None:
+        self._g.origin = node.origin
+        if node.op is SEED:
+            self._keep(node)
+            return
+        try:
+            self._translate(node)
+        except (UnsupportedError, KeptInTorch) as refusal:
+            self._keep(node)
+            deliberate = isinstance(refusal, KeptInTorch)
+            self._census.fallbacks.append(Fallback(node.origin.op, str(refusal), node.origin.source, deliberate))
+        else:
+            self._census.ort_nodes += 1
+
+    def finish(self) -> tuple[Builder, Census]:
+        self._g.graph.outputs = self._for_torch(self._source.outputs)
+        self._g.graph.prune()
+        return self._g, self._census
+
+    def _translate(self, node: Node) -> None:
+        g = self._g
+        if self._refusal:
+            raise UnsupportedError(self._refusal)
+        if node.ordered:
+            raise KeptInTorch("it draws from torch's generator, checks a condition, or has another effect")
+        if node in self._storage_matters:
+            raise KeptInTorch("as_strided reads the storage that torch gives its result")
+        if (symbolic := symbolic_for(node.op)) is None:
+            raise UnsupportedError("it has no symbolic")
+        placement.check_tensors(node, g.target)
+        args, kwargs = map_arguments(self._for_ort, (node.args, node.kwargs))
+        g.results = [self._computing_type(item.type) if isinstance(item, Value) else None for item in node.outputs]
+        start = len(g.graph.nodes)
+        try:
+            returned = list(leaves([symbolic(g, *args, **kwargs)]))
+            if len(returned) != len(node.outputs):
+                raise TypeError(f"the symbolic of {node.op} gave {len(returned)} results for {len(node.outputs)}")
+            pairs = zip(node.outputs, returned, strict=True)
+            results = {old: self._conform(new, old.type, node) for old, new in pairs if isinstance(old, Value)}
+            placement.check_kernels(g.graph.nodes[start:], g.target)
+        except (UnsupportedError, KeptInTorch):
+            g.discard_after(start)
+            raise
+        self._in_ort.update(results)
+
+    def _conform(self, result: Any, traced: TensorType, node: Node) -> Tensor:
+        """Give a symbolic's result the traced shape and dtype, which spares symbolics the last reshape and cast."""
+        g = self._g
+        if not isinstance(result, Tensor):
+            raise TypeError(f"the symbolic of {node.op} gave {result!r} where a tensor is needed")
+        if not result.shaped:
+            result = g.op("Reshape", result, list(traced.shape), shape=traced.shape, dtype=result.dtype, allowzero=1)
+        computing = g.target.computing_dtype(traced.dtype)
+        result = result.reshape(traced.shape).to(computing)
+        is_exact = computing == traced.dtype or any(
+            layout_of(result).base is layout_of(self._in_ort[value]).base and value.type.dtype == traced.dtype
+            for value in node.inputs
+        )
+        return result if is_exact else g.primitive(Prim.ROUND, [result], computing, result.shape, to=traced.dtype)
+
+    def _computing_type(self, traced: TensorType) -> TensorType:
+        return replace(traced, dtype=self._g.target.computing_dtype(traced.dtype))
+
+    def _keep(self, node: Node) -> None:
+        args, kwargs = self._for_torch((node.args, node.kwargs))
+        outputs = tuple(map(self._torch_result, node.outputs))
+        op = _ANY_STRIDES.get(node.op, node.op)
+        self._g.graph.nodes.append(replace(node, op=op, args=args, kwargs=kwargs, outputs=outputs))
+
+    def _torch_result(self, item: Any) -> Any:
+        if not isinstance(item, Value):
+            return item
+        self._in_torch[item] = Tensor(item.type, g=self._g)
+        return self._in_torch[item]
+
+    def _for_ort(self, item: Any) -> Any:
+        if isinstance(item, Value) and item not in self._in_ort:
+            tensor, order = self._in_torch[item], item.type.order
+            if order:
+                # Sessions take contiguous tensors, and in this order it is one.
+                physical = TensorType(tensor.dtype, tuple(tensor.shape[dim] for dim in order), tensor.type.device)
+                (tensor,) = self._g.add(aten.permute.default, [tensor, list(order)], [physical], {})
+                tensor = tensor.permute(map(order.index, range(len(order))))
+            self._in_ort[item] = tensor.to(self._g.target.computing_dtype(tensor.dtype))
+        return self._in_ort[item] if isinstance(item, Value) else item
+
+    def _for_torch(self, arguments: Any) -> Any:
+        for value in values_in(arguments):
+            if value not in self._in_torch:
+                assert value.node is not None
+                if is_view(value.op):
+                    self._view_in_torch(value, value.node)
+                else:
+                    self._in_torch[value] = self._hand_over(value)
+        return map_arguments(lambda item: self._in_torch[item] if isinstance(item, Value) else item, arguments)
+
+    def _view_in_torch(self, value: Value, node: Node) -> None:
+        """A view that leaves a session is a copy, so its root leaves instead, and torch takes the view."""
+        root = value
+        while root.node and is_view(root.op):
+            root = root.node.args[0]
+        tensor = self._for_torch(root)
+        if root in self._in_ort and tensor.node and runs_on_ort(tensor.node):
+            layout = layout_of(self._in_ort[value]) if value in self._in_ort else None
+            if layout and layout.base is tensor:
+                self._in_torch[value] = self._window(tensor, value.type, layout.strides, layout.offset)
+                return
+        self._keep(node)
+
+    def _hand_over(self, value: Value) -> Tensor:
+        """A value computed in a session, as a tensor of its own with the traced dtype and strides."""
+        traced = value.type
+        physical = self._in_ort[value].permute(traced.order or range(len(traced.shape))).to(traced.dtype)
+        layout = layout_of(physical)
+        base = layout.base
+        is_computed = base.node is not None and runs_on_ort(base.node) and base.op not in SOURCES
+        if not is_computed or not layout.is_whole_base or base in self._handed_over:
+            (base,) = self._g.add(Prim.COPY, [physical], [physical.type], {})
+        assert isinstance(base, Tensor)
+        self._handed_over.add(base)
+        return self._window(base, traced, traced.strides, 0)
+
+    def _window(self, base: Tensor, traced: TensorType, strides: Any, offset: Any) -> Tensor:
+        if (traced.shape, tuple(strides), offset) == (base.shape, base.type.strides, 0):
+            return base
+        return self._g.add(aten.as_strided.default, [base, list(traced.shape), list(strides), offset], [traced], {})[0]
+
+
+def _nodes_with_visible_storage(graph: Graph) -> set[Node]:
+    """The nodes whose results have gaps or an offset that an `as_strided` further on depends upon."""
+    found = set()
+    for node in graph.nodes:
+        value = node.args[0] if node.op in _READS_STORAGE else None
+        while value and value.node and (is_view(value.op) or not value.type.dense) and value.node.inputs:
+            if not is_view(value.op):
+                found.add(value.node)
+            value = value.node.inputs[0]
+    return found

@@ -1,0 +1,80 @@
+"""Every pass between tracing and running, in order."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ort_strategy.compiler.capture.operators import core_decompositions
+from ort_strategy.compiler.lowering import Census, lower
+from ort_strategy.compiler.rewrites import dropout, gradients
+from ort_strategy.compiler.scheduling import schedule
+from ort_strategy.ir import Graph
+from ort_strategy.options import Options
+from ort_strategy.runtime.plan import Plan
+from ort_strategy.runtime.target import Target
+from ort_strategy.symbolics import Builder, symbolic_for
+from ort_strategy.symbolics.registry import user_gradients, user_symbolics
+
+aten = torch.ops.aten
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    aten.dropout.default: dropout.dropout,
+}
+"""Traced in place of an operator, after autocast and before autograd.
+
+Each takes the options, the target, the original operator and its arguments, and gives results with eager's strides.
+"""
+
+JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = ()
+"""On ATen operators, while forward and backward are one graph."""
+
+BACKWARD_REWRITES: Sequence[Callable[[Graph, Target], None]] = ()
+"""On the ATen operators of a backward graph, once it is known which results have a gradient."""
+
+FUSIONS: Sequence[Callable[[Builder], None]] = ()
+"""On primitives, where there are native kernels."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan
+    census: Census
+
+
+def overrides(options: Options, target: Target) -> dict[Any, Callable[..., Any]]:
+    """What tracing calls in place of an operator. The user's registrations come before the package's."""
+    ours = {op: functools.partial(function, options, target) for op, function in SUBSTITUTES.items()}
+    theirs = {op: functools.partial(gradients.with_gradient, op, rule) for op, rule in user_gradients().items()}
+    return {op: function for op, function in ours.items() if op not in user_symbolics()} | theirs
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """An operator with a symbolic stays whole."""
+    return {op: rule for op, rule in core_decompositions().items() if symbolic_for(op) is None}
+
+
+def rewrite(graph: Graph, rewrites: Sequence[Callable[[Graph, Target], None]], target: Target) -> None:
+    for each in rewrites:
+        _run(each, graph, graph, target)
+
+
+def compile_plan(
+    graph: Graph, target: Target, activations: Collection[int] = (), refusal: str | None = None
+) -> Compiled:
+    """Lower, fuse and schedule an ATen graph. `activations` are the positions of inputs worth freeing early."""
+    g, census = lower(graph, target, refusal)
+    for fusion in FUSIONS if target.kernels else ():
+        _run(fusion, g.graph, g)
+    return Compiled(schedule(g.graph, target, [g.graph.inputs[position] for position in activations]), census)
+
+
+def _run(compiler_pass: Callable[..., None], graph: Graph, *arguments: Any) -> None:
+    try:
+        compiler_pass(*arguments)
+        graph.check()
+    except Exception as error:
+        error.add_note(f"in ort-strategy's pass {compiler_pass.__module__}.{compiler_pass.__name__}")
+        raise

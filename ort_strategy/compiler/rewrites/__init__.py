@@ -1,0 +1,1 @@
+"""Changes to ATen graphs that keep their results. `pipeline.py` lists them in order."""

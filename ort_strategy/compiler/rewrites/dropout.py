@@ -1,0 +1,28 @@
+"""Dropout as a product with a mask that needs no activation to be drawn."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ort_strategy.options import Options
+from ort_strategy.runtime.target import Target
+from ort_strategy.symbolics.random import DROPOUT_MASK, SEED
+
+
+def dropout(
+    options: Options, target: Target, original: Callable[..., Tensor], x: Tensor, p: float, train: bool
+) -> Tensor:
+    if not train or not 0 < p < 1 or not x.is_floating_point():
+        return original(x, p, train)
+    p = float(p)
+    if target.kernels and not options.torch_rng:
+        # Backward draws the same mask again from the seed, so none is stored.
+        mask = DROPOUT_MASK(SEED(), x.shape, p)
+    elif x.device.type == "cpu":
+        # Eager's own draw. It depends on no value, so it runs before the session and does not split it.
+        mask = torch.empty_strided(x.shape, torch.empty_like(x).stride(), dtype=torch.bool, device=x.device)
+        mask = mask.bernoulli_(1 - p)
+    else:
+        return original(x, p, train)
+    return x * (mask.to(x.dtype) / (1 - p))

@@ -1,0 +1,1 @@
+"""Runs plans: ONNX Runtime sessions on torch's memory, and the torch steps between them."""

@@ -1,0 +1,121 @@
+"""One ONNX model, run on torch's memory."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterable
+
+import onnx
+import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from ort_strategy.errors import UnsupportedError
+from ort_strategy.ir import NATIVE_DOMAIN
+from ort_strategy.runtime.ort import bindings, onnxruntime, share_arena
+from ort_strategy.runtime.target import Target
+
+_FATAL_ONLY = 4  # Failures reach the user as exceptions, so ONNX Runtime need not print them as well.
+
+_SETTINGS = {
+    "session.use_env_allocators": "1",
+    # Workers that go on spinning after a run take the cores from torch's.
+    "session.force_spinning_stop": "1",
+    # Weights are inputs, so there is nothing to pack.
+    "session.disable_prepacking": "1",
+}
+
+_live: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class RunError(RuntimeError):
+    """An operator failed inside ONNX Runtime."""
+
+
+class Session:
+    """Outputs come from ONNX Runtime's arena, and return to it when torch lets go of them."""
+
+    def __init__(self, model: bytes, target: Target, threads: int) -> None:
+        """Raises `UnsupportedError` if ONNX Runtime refuses the model."""
+        self.threads = threads
+        flushing = _denormals_are_flushed()
+        try:
+            self._session = onnxruntime.InferenceSession(
+                _told_of_threads(model, threads), _options(target, threads), [target.provider], enable_fallback=False
+            )
+        except Exception as error:  # Its exceptions have no common base.
+            raise UnsupportedError(f"ONNX Runtime refuses it: {_gist(error)}") from error
+        finally:
+            # The first session of a process resets this for the calling thread.
+            if _denormals_are_flushed() != flushing:
+                torch.set_flush_denormal(flushing)
+        self._run = self._session._sess.run_with_ortvaluevector
+        self._inputs = [argument.name for argument in self._session.get_inputs()]
+        self._outputs = [argument.name for argument in self._session.get_outputs()]
+        self._devices = [bindings.OrtDevice(bindings.OrtDevice.cpu(), bindings.OrtDevice.default_memory(), 0)] * len(
+            self._outputs
+        )
+        self._run_options = onnxruntime.RunOptions()
+        self._run_options.log_severity_level = _FATAL_ONLY
+        _live.add(self)
+
+    def run(self, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        feeds, fetches = bindings.OrtValueVector(), bindings.OrtValueVector()
+        for tensor in inputs:
+            # DLPack would refuse strides, and silently drop torch's lazy negation.
+            feeds.push_back(to_dlpack(tensor.resolve_neg().contiguous()))
+        try:
+            self._run(self._run_options, self._inputs, feeds, self._outputs, fetches, self._devices)
+        except Exception as error:
+            raise _as_torch_would_raise(error) from None
+        return fetches.to_dlpacks(from_dlpack)
+
+
+def _options(target: Target, threads: int) -> onnxruntime.SessionOptions:
+    share_arena()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    # The graph arrives fused and ordered for memory, and several of ONNX Runtime's own rewrites change results.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    # A pattern keeps one large block for every shape seen.
+    options.enable_mem_pattern = False
+    for key, value in _SETTINGS.items():
+        options.add_session_config_entry(key, value)
+    if target.kernels:
+        options.register_custom_ops_library(str(target.kernels.path))
+    return options
+
+
+def _told_of_threads(model: bytes, threads: int) -> bytes:
+    """ONNX Runtime lends a kernel its threads, but does not say how many there are."""
+    parsed = onnx.ModelProto.FromString(model)
+    for node in parsed.graph.node:
+        if node.domain == NATIVE_DOMAIN:
+            node.attribute.append(onnx.helper.make_attribute("threads", threads))
+    return parsed.SerializeToString()
+
+
+def _denormals_are_flushed(smallest: float = 5e-324) -> bool:
+    return smallest * 2 == 0
+
+
+def _gist(error: Exception) -> str:
+    return str(error).rpartition("Status Message: ")[2].rpartition("[ONNXRuntimeError] : ")[2].strip()
+
+
+def _as_torch_would_raise(error: Exception) -> Exception:
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("Failed to allocate", "bad_alloc")):
+        # Batch-size finders look for these words.
+        return RuntimeError(f"DefaultCPUAllocator: can't allocate memory: {_gist(error)}")
+    return RunError(_gist(error))
+
+
+def _keep_inherited_sessions() -> None:
+    """A forked child has none of its parent's worker threads, and would wait for them if it closed a session."""
+    for session in _live:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_inherited_sessions)

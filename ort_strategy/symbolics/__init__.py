@@ -1,0 +1,36 @@
+"""How each operator is written for ONNX Runtime. Importing a family registers its symbolics."""
+
+from ort_strategy.symbolics import (
+    activations,
+    arithmetic,
+    attention,
+    creation,
+    indexing,
+    losses,
+    normalisation,
+    products,
+    random,
+    reductions,
+    views,
+)
+from ort_strategy.symbolics.builder import Builder
+from ort_strategy.symbolics.registry import KeptInTorch, symbolic_for
+from ort_strategy.symbolics.tensor import Tensor
+
+__all__ = [
+    "Builder",
+    "KeptInTorch",
+    "Tensor",
+    "activations",
+    "arithmetic",
+    "attention",
+    "creation",
+    "indexing",
+    "losses",
+    "normalisation",
+    "products",
+    "random",
+    "reductions",
+    "symbolic_for",
+    "views",
+]

@@ -1,0 +1,144 @@
+"""Which function lowers which operator."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+Symbolic: TypeAlias = Callable[..., Any]
+"""Takes a `Builder` and the operator's arguments, defaults filled in, and returns its results."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_built_in: dict[Any, Symbolic] = {}
+_symbolics: dict[Any, Symbolic] = {}
+_gradients: dict[Any, Callable[..., Any]] = {}
+_revision = 0
+
+
+class KeptInTorch(Exception):
+    """Raised by a built-in symbolic when torch is the right place for the operator. It says why."""
+
+
+def revision() -> int:
+    """Grows whenever a registration changes, so that graphs exported before it are exported again."""
+    return _revision
+
+
+def built_in(*ops: Any) -> Callable[[F], F]:
+    """Make the decorated function this package's symbolic for `ops`: overloads, or packets of them."""
+
+    def decorate(symbolic: F) -> F:
+        for overload in (overload for op in ops for overload in overloads_of(op)):
+            if _built_in.setdefault(overload, symbolic) is not symbolic:
+                raise ValueError(f"{overload} has two built-in symbolics")
+        return symbolic
+
+    return decorate
+
+
+def symbolic_for(op: Any) -> Symbolic | None:
+    return _symbolics.get(op) or _built_in.get(op)
+
+
+def built_in_symbolics() -> dict[Any, Symbolic]:
+    return dict(_built_in)
+
+
+def user_symbolics() -> dict[Any, Symbolic]:
+    return dict(_symbolics)
+
+
+def user_gradients() -> dict[Any, Callable[..., Any]]:
+    return dict(_gradients)
+
+
+def register_symbolic(op: Any) -> Callable[[F], F]:
+    """Run `op` on ONNX Runtime as the decorated function describes, in place of any built-in symbolic.
+
+    `op` is an ATen or `torch.library` operator, one overload of it, or its name, as in `"aten::erfinv"`.
+    The function takes a builder and the operator's arguments, and returns the results:
+
+        @register_symbolic(torch.ops.mylib.softsign)
+        def softsign(g, x):
+            return g.op("Softsign", x)
+    """
+    return _registration(_symbolics, op)
+
+
+def unregister_symbolic(op: Any) -> None:
+    """Undo `register_symbolic`. The built-in symbolic applies again, if there is one."""
+    for overload in overloads_of(op):
+        _set(_symbolics, overload, None)
+
+
+def register_gradient(op: Any) -> Callable[[F], F]:
+    """Differentiate `op` with the decorated function in exported graphs. Eager calls are not affected.
+
+    The function is written in torch. It takes the gradient of the result (a tuple, if there are several) and
+    the operator's arguments, and returns the gradients of the tensor arguments, in their order:
+
+        @register_gradient(torch.ops.aten.round)
+        def straight_through(grad, x):
+            return grad
+    """
+    return _registration(_gradients, op)
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """The overloads that `op` stands for, leaving out those that write into an `out=` argument."""
+    if isinstance(op, torch.library.CustomOpDef):
+        op = repr(op).removeprefix("<CustomOpDef(").removesuffix(")>")
+    if isinstance(op, str):
+        op = _named(op)
+    if hasattr(op, "overloadpacket"):
+        return [op]
+    if not hasattr(op, "overloads"):
+        raise TypeError(
+            f"{op!r} is not an operator. Give one from torch.ops, or its name, such as 'aten::gelu'. "
+            "For a plain function, use symbolic_override."
+        )
+    return [getattr(op, name) for name in op.overloads() if not name.endswith("out")]
+
+
+def _named(name: str) -> Any:
+    found: Any = torch.ops
+    for part in name.replace("::", ".").split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
+        raise ValueError(f"torch has no operator named {name!r}. Names look like 'aten::gelu' or 'aten::add.Tensor'.")
+    return found
+
+
+def _registration(table: dict[Any, Callable[..., Any]], op: Any) -> Callable[[F], F]:
+    overloads = overloads_of(op)
+
+    def decorate(function: F) -> F:
+        for overload in overloads:
+            _set(table, overload, function)
+        return function
+
+    return decorate
+
+
+def _set(table: dict[Any, Callable[..., Any]], overload: Any, function: Callable[..., Any] | None) -> None:
+    global _revision
+    if _is_same_function(table.get(overload), function):
+        return
+    _revision += 1
+    if function is None:
+        del table[overload]
+    else:
+        table[overload] = function
+
+
+def _is_same_function(old: Any, new: Any) -> bool:
+    """A `def` that runs again, as in a `setup` hook, makes a new object but changes nothing."""
+    if old is new or not (hasattr(old, "__code__") and hasattr(new, "__code__")):
+        return old is new
+
+    def parts(function: Any) -> list[Any]:
+        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        return [function.__code__, getattr(function, "__self__", None), *(function.__defaults__ or ()), *captured]
+
+    return list(map(id, parts(old))) == list(map(id, parts(new)))
