@@ -213,7 +213,7 @@ class Interpreter {
   Scratch<Tile> values_;
 };
 
-// Inputs: the sizes, then a view for each `load` and `dropout_mask`. Outputs: one for each `store` and `column_sum`.
+// Inputs: the sizes, then those of each load and mask. Outputs: one for each `store` and `column_sum`.
 struct FusedRows {
   RowProgram program;
 

@@ -14,24 +14,20 @@ constexpr int64_t kMostRowBlocks = 64;  // Each block of rows keeps its own colu
 constexpr int64_t kFewestRowsToSum = 16;
 constexpr int64_t kFloatsPerLine = 16;
 
-Strided<void> view_at(const Inputs& tensors, int input) {
-  const Tensor<void>&buffer = tensors[2 * input], &layout = tensors[2 * input + 1];
-  require(buffer.type != Type::kAny, "an input of a row program is missing");
-  return view_of(buffer, layout.type == Type::kAny ? nullptr : &layout);
-}
-
 }  // namespace
 
 RowCall::RowCall(const RowProgram& program, const Tensor<int64_t>& sizes, const Inputs& tensors, const Outputs& results)
     : program(program), sizes(sizes.data), size_count_(sizes.count()) {
-  require(std::ssize(tensors) == 2 * program.inputs && std::ssize(results) == program.outputs,
+  require(std::ssize(tensors) == program.tensors && std::ssize(results) == program.outputs,
           "a row program does not match the inputs and outputs of its node");
   rows = size(0);
   inputs.reserve(program.inputs);
   outputs.reserve(program.outputs);
   widths.reserve(program.instructions.size());
+  const Tensor<void>* next = tensors.data();
   for (const Instruction& instruction : program.instructions) {
-    widths.push_back(checked_width(instruction, tensors, results));
+    widths.push_back(checked_width(instruction, next, results));
+    next += instruction.tensors;
     width = std::max(width, widths.back());
   }
   element_count({rows, width, 2 * kTaskElements});  // Throws unless positions have room to be rounded up.
@@ -47,7 +43,7 @@ int64_t RowCall::size(int position) const {
   return sizes[position];
 }
 
-int64_t RowCall::checked_width(const Instruction& instruction, const Inputs& tensors, const Outputs& results) {
+int64_t RowCall::checked_width(const Instruction& instruction, const Tensor<void>* tensors, const Outputs& results) {
   // Without rows, widths cannot be told from counts. But then nothing is computed either.
   const auto require_fit = [this](bool fits) { require(fits || rows == 0, "the shapes do not fit a row program"); };
   const auto width_of = [&](int64_t count) {
@@ -58,12 +54,12 @@ int64_t RowCall::checked_width(const Instruction& instruction, const Inputs& ten
   const int64_t first = instruction.operands.empty() ? 0 : widths[instruction.operands[0]];
   switch (instruction.opcode) {
     case Opcode::kLoad: {
-      const Strided<void> view = view_at(tensors, instruction.input);
+      const Strided<void> view = view_of(tensors[0], instruction.tensors == 2 ? &tensors[1] : nullptr);
       inputs.emplace_back(TileReader(view));
       return width_of(view.count());
     }
     case Opcode::kDropoutMask: {
-      const Strided<void> seed = view_at(tensors, instruction.input);
+      const Tensor<void>& seed = tensors[0];
       require(seed.type == Type::kInt64 && seed.count() == 1, "a seed must be one int64");
       inputs.emplace_back(DropoutMask(*static_cast<const int64_t*>(seed.data), instruction.constant));
       return width_of(size(instruction.sizes[0]));

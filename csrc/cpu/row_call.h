@@ -32,7 +32,7 @@ struct RowCall {
 
  private:
   int64_t size(int position) const;
-  int64_t checked_width(const Instruction& instruction, const Inputs& tensors, const Outputs& results);
+  int64_t checked_width(const Instruction& instruction, const Tensor<void>* tensors, const Outputs& results);
   bool treats_columns_alike() const;
   void choose_width();
   void cut(bool across_rows);

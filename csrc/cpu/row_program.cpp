@@ -13,28 +13,30 @@ constexpr int kAny = -1;
 struct Syntax {
   std::string_view name;
   Opcode opcode;
-  int operands, constants, sizes;
+  int tensors, operands, constants, sizes;
   Type type = Type::kFloat32;
 };
 
 constexpr Syntax kSyntax[] = {
-    {"load", Opcode::kLoad, 0, 0, 0},
-    {"constant", Opcode::kConstant, 0, 1, 0},
-    {"dropout_mask", Opcode::kDropoutMask, 0, 1, 1},
-    {"broadcast", Opcode::kBroadcast, 1, 0, 1},
-    {"slice", Opcode::kSlice, 1, 0, 2},
-    {"concat", Opcode::kConcat, kAny, 0, 0},
-    {"row_sum", Opcode::kRowSum, 1, 0, 0},
-    {"row_max", Opcode::kRowMax, 1, 0, 0},
-    {"store", Opcode::kStore, 1, 0, kAny},
-    {"store_bool", Opcode::kStore, 1, 0, kAny, Type::kBool},
-    {"store_bfloat16", Opcode::kStore, 1, 0, kAny, Type::kBfloat16},
-    {"store_float16", Opcode::kStore, 1, 0, kAny, Type::kFloat16},
-    {"column_sum", Opcode::kColumnSum, 1, 0, kAny},
+    {"load", Opcode::kLoad, 1, 0, 0, 0},
+    {"load_view", Opcode::kLoad, 2, 0, 0, 0},
+    {"constant", Opcode::kConstant, 0, 0, 1, 0},
+    {"dropout_mask", Opcode::kDropoutMask, 1, 0, 1, 1},
+    {"broadcast", Opcode::kBroadcast, 0, 1, 0, 1},
+    {"slice", Opcode::kSlice, 0, 1, 0, 2},
+    {"concat", Opcode::kConcat, 0, kAny, 0, 0},
+    {"row_sum", Opcode::kRowSum, 0, 1, 0, 0},
+    {"row_max", Opcode::kRowMax, 0, 1, 0, 0},
+    {"store", Opcode::kStore, 0, 1, 0, kAny},
+    {"store_bool", Opcode::kStore, 0, 1, 0, kAny, Type::kBool},
+    {"store_bfloat16", Opcode::kStore, 0, 1, 0, kAny, Type::kBfloat16},
+    {"store_float16", Opcode::kStore, 0, 1, 0, kAny, Type::kFloat16},
+    {"column_sum", Opcode::kColumnSum, 0, 1, 0, kAny},
 };
 
 Syntax syntax_of(std::string_view name) {
-  if (const TileFunction* function = find_tile_function(name)) return {name, Opcode::kPointwise, function->arity, 0, 0};
+  if (const TileFunction* function = find_tile_function(name))
+    return {name, Opcode::kPointwise, 0, function->arity, 0, 0};
   for (const Syntax& syntax : kSyntax)
     if (syntax.name == name) return syntax;
   fail("a row program has an unknown instruction");
@@ -57,6 +59,7 @@ Instruction parse(const std::string& line, const std::vector<float>& constants) 
   Instruction instruction;
   instruction.opcode = syntax.opcode;
   instruction.type = syntax.type;
+  instruction.tensors = syntax.tensors;
   instruction.function = find_tile_function(name);
   int constants_read = 0;
   for (std::string word; words >> word;) {
@@ -91,7 +94,8 @@ RowProgram::RowProgram(const std::string& text, const std::vector<float>& consta
       require(operand < std::ssize(instructions) && !instructions[operand].is_output(),
               "a row program uses a value that no earlier instruction gives");
     }
-    if (instruction.opcode == Opcode::kLoad || instruction.opcode == Opcode::kDropoutMask) instruction.input = inputs++;
+    if (instruction.tensors > 0) instruction.input = inputs++;
+    tensors += instruction.tensors;
     if (instruction.is_output()) instruction.output = outputs++;
     instructions.push_back(std::move(instruction));
   }

@@ -4,9 +4,10 @@
 // the same number of rows, and each has its own width, which is only known at run time. Plain numbers are positions in
 // the node's `constants` (c) or in its first input, the sizes (s). Size 0 is the number of rows.
 //
-//   load                    the next view among the inputs, cut into rows
+//   load                    the next input, cut into rows
+//   load_view               the same for the next two inputs, a buffer and a layout
 //   constant c              one number, of width 1
-//   dropout_mask c s        s elements, 0 with probability c and else 1; the next view among the inputs is the seed
+//   dropout_mask c s        s elements, 0 with probability c and else 1; the next input is the seed
 //   add %a %b, exp %a ...   see tile_functions.cpp; an operand of width 1 is repeated along the row
 //   broadcast %a s          a value of width 1, repeated along the row to s elements in all
 //   slice %a s t            t columns, from column s
@@ -47,7 +48,8 @@ struct Instruction {
   float constant = 0;
   std::vector<int> operands;
   std::vector<int> sizes;
-  int input = kNone;
+  int input = kNone;   // Its place among the instructions that read tensors.
+  int tensors = 0;     // How many of the node's inputs it takes.
   int output = kNone;  // Also set where a value is computed straight into the output that stores it.
   int slot = kNone;    // Else, the register that it may write.
 
@@ -65,7 +67,7 @@ struct RowProgram {
   RowProgram(const std::string& text, const std::vector<float>& constants);
 
   std::vector<Instruction> instructions;
-  int inputs = 0, outputs = 0, slots = 0;
+  int inputs = 0, tensors = 0, outputs = 0, slots = 0;
 
  private:
   void compute_into_outputs();

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ort_strategy.compiler.capture.operators import core_decompositions
+from ort_strategy.compiler.fusion import fuse_rows
 from ort_strategy.compiler.lowering import Census, lower
 from ort_strategy.compiler.rewrites import dropout, gradients
 from ort_strategy.compiler.scheduling import schedule
@@ -34,7 +35,7 @@ JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = ()
 BACKWARD_REWRITES: Sequence[Callable[[Graph, Target], None]] = ()
 """On the ATen operators of a backward graph, once it is known which results have a gradient."""
 
-FUSIONS: Sequence[Callable[[Builder], None]] = ()
+FUSIONS: Sequence[Callable[[Builder], None]] = (fuse_rows,)
 """On primitives, where there are native kernels."""
 
 

@@ -29,12 +29,20 @@ def embedding_backward(
     g: Builder, grad: Tensor, indices: Tensor, rows: Size, padding_idx: Size, scale_grad_by_freq: bool
 ) -> Tensor:
     indices = indices.to(torch.int64).reshape([indices.count(), 1])
-    grad = g.where(indices.eq(padding_idx), 0, grad.reshape([indices.count(), grad.shape[-1]]))
-    total = _add_at(g, g.full(g.result.shape, 0, grad.dtype), 0, indices.expand(grad.shape), grad)
+    total = _sum_by_row(g, grad.reshape([indices.count(), grad.shape[-1]]), indices, rows, padding_idx)
     if not scale_grad_by_freq:
         return total
-    uses = _add_at(g, g.full([rows, 1], 0, grad.dtype), 0, indices, g.full(indices.shape, 1, grad.dtype))
-    return total / uses.maximum(1)
+    return total / _sum_by_row(g, g.full(indices.shape, 1, grad.dtype), indices, rows, padding_idx).maximum(1)
+
+
+def _sum_by_row(g: Builder, terms: Tensor, indices: Tensor, rows: Size, skipped: Size) -> Tensor:
+    """Row `i` of the result is the sum of the rows of `terms` whose index is `i`."""
+    shape = (rows, terms.shape[-1])
+    if g.target.kernels and terms.dtype == torch.float32 and isinstance(skipped, int):
+        results = [(terms.dtype, shape)]
+        return g.native("EmbeddingGrad", terms, indices, g.sizes([rows]), results=results, padding_idx=skipped)[0]
+    terms = g.where(indices.eq(skipped), 0, terms)
+    return _add_at(g, g.full(shape, 0, terms.dtype), 0, indices.expand(terms.shape), terms)
 
 
 def _add_at(g: Builder, x: Tensor, dim: int, index: Tensor, terms: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ COUNT = 1 << 20
 def mask(library, seed, p, count=COUNT, rows=1, threads=2):
     # The row sum makes the kernel keep to the given rows.
     program = "dropout_mask 0 1\nstore %0 1" + "\nrow_sum %0" * (rows > 1)
-    inputs = [torch.tensor([rows, count]), torch.tensor(seed), torch.tensor([0])]
+    inputs = [torch.tensor([rows, count]), torch.tensor(seed)]
     return run_node(library, "FusedRows", inputs, threads=threads, program=program, constants=[p])[0]
 
 

@@ -12,7 +12,8 @@ SHAPES = [(0, 5), (5, 0), (1, 1), (3, 1), (1031, 3), (7, 67), (131, 257), (3, 10
 def run(library, program, sizes, views=(), outputs=1, **attributes):
     inputs = [torch.tensor(sizes), *(tensor for view in views for tensor in strided(view))]
     outputs = [torch.float32] * outputs if isinstance(outputs, int) else outputs
-    return run_node(library, "FusedRows", inputs, outputs, program=program.replace("; ", "\n"), **attributes)
+    program = program.replace("load", "load_view").replace("; ", "\n")
+    return run_node(library, "FusedRows", inputs, outputs, program=program, **attributes)
 
 
 def apply(library, function, *operands):

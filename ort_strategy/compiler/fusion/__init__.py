@@ -9,10 +9,10 @@ from ort_strategy.compiler.fusion.translation import Kernel, translate
 from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, values_in
 from ort_strategy.symbolics.builder import Builder
 
-__all__ = ["fuse"]
+__all__ = ["fuse_rows"]
 
 
-def fuse(g: Builder) -> None:
+def fuse_rows(g: Builder) -> None:
     """Rewrite `g.graph` in place. The target must have native kernels."""
     prepare(g)
     graph = g.graph
@@ -45,5 +45,5 @@ def _translated(graph: Graph) -> list[Node | Kernel]:
         elif results := [node.output for node in step.nodes if node.output in in_memory]:
             kernel = translate(step, results)
             steps.append(kernel)
-            in_memory.update(term.view.base for term in kernel.terms if term.view)
+            in_memory.update(layout_of(term.tensor).base for term in kernel.terms if term.tensor is not None)
     return steps[::-1]

@@ -1,7 +1,7 @@
 """Writes a kernel as a FusedRows node."""
 
 from ort_strategy.compiler.fusion.translation import Kernel
-from ort_strategy.ir import NATIVE_DOMAIN, Layout, Node, OnnxOp, Size, Value
+from ort_strategy.ir import NATIVE_DOMAIN, Node, OnnxOp, Size, Value
 from ort_strategy.symbolics.builder import Builder
 
 FUSED_ROWS = OnnxOp("FusedRows", NATIVE_DOMAIN)
@@ -12,7 +12,7 @@ def add_kernel(g: Builder, kernel: Kernel) -> None:
     line_of = {term: line for line, term in enumerate(kernel.terms)}
     sizes: dict[Size, int] = {kernel.rows: 0}
     constants: list[float] = []
-    views: list[Value | None] = []
+    tensors: list[Value] = []
     lines = []
     for term in kernel.terms:
         words = [term.name, *(f"%{line_of[operand]}" for operand in term.operands)]
@@ -21,16 +21,10 @@ def add_kernel(g: Builder, kernel: Kernel) -> None:
             constants.append(term.constant)
         words += [str(sizes.setdefault(size, len(sizes))) for size in term.sizes]
         lines.append(" ".join(words))
-        if term.view:
-            views += [term.view.base, _described(g, term.view)]
+        if term.tensor is not None:
+            tensors.append(term.tensor)
+        if term.layout:
+            tensors.append(g.sizes(term.layout))
     attributes = {"program": "\n".join(lines), **({"constants": constants} if constants else {})}
-    inputs = (g.sizes(list(sizes)), *views)
+    inputs = (g.sizes(list(sizes)), *tensors)
     g.graph.nodes.append(Node(FUSED_ROWS, inputs, attributes, tuple(kernel.results), kernel.origin))
-
-
-def _described(g: Builder, layout: Layout) -> Value | None:
-    """Symbolic layouts are fed on every call, so they are left out where possible, and otherwise put alike."""
-    if layout.is_whole_base:
-        return None
-    runs = layout.runs()
-    return g.sizes([layout.offset, *(length for length, _ in runs), *(stride for _, stride in runs)])

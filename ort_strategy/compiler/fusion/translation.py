@@ -8,7 +8,7 @@ import torch
 
 from ort_strategy.compiler.fusion.grouping import Group
 from ort_strategy.compiler.fusion.rows import Access, Read, is_fusible, reads_of, sums_across_rows
-from ort_strategy.ir import POINTWISE, Layout, Node, Origin, Prim, Size, Value, numel
+from ort_strategy.ir import POINTWISE, Node, Origin, Prim, Size, Value, numel
 
 _SUFFIXES = {torch.bool: "bool", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _RENAMED = {Prim.AND: "mul", Prim.OR: "maximum", Prim.SUM: "row_sum", Prim.MAX: "row_max"}
@@ -24,7 +24,9 @@ class Term:
     operands: tuple["Term", ...] = ()
     sizes: tuple[Size, ...] = ()
     constant: float | None = None
-    view: Layout | None = None
+    tensor: Value | None = None
+    layout: tuple[Size, ...] | None = None
+    """The offset, sizes and strides of the part of `tensor` that it reads, unless that is all of it."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ class _Translator:
 
     def _compute(self, node: Node) -> _Operand:
         if node.op is Prim.DROPOUT_MASK:
-            count, seed = numel(node.output.type.shape), reads_of(node)[0].layout
-            return _Operand(Term("dropout_mask", (), (count,), float(node.kwargs["p"]), seed))
+            count = numel(node.output.type.shape)
+            return _Operand(Term("dropout_mask", (), (count,), float(node.kwargs["p"]), node.args[0]))
         if node.op not in POINTWISE:
             return _Operand(Term(_name_of(node), self._wide_operands(node)))
         operands = [self._read(read) for read in reads_of(node)]
@@ -101,13 +103,21 @@ class _Translator:
         if read.access is Access.WHOLE and (base in self._members or _is_cheap(base)):
             return self._value(base)
         if base not in self._members:
-            key = (base, layout.offset, *layout.runs())
-            return _Operand(self._loads.setdefault(key, Term("load", view=layout)))
+            return _Operand(self._load(read))
         whole = self._value(base)
         if read.access is Access.REPEAT or whole.narrow:
             return _Operand(whole.term, narrow=True)
         columns = numel([length for length, _ in layout.runs()[1:]])
         return _Operand(Term("slice", (whole.term,), (layout.offset, columns)))
+
+    def _load(self, read: Read) -> Term:
+        """Symbolic layouts are fed on every call, so equal ones are put in the same words."""
+        base, runs = read.layout.base, read.layout.runs()
+        layout = (read.layout.offset, *(length for length, _ in runs), *(stride for _, stride in runs))
+        load = (
+            Term("load", tensor=base) if read.access is Access.WHOLE else Term("load_view", tensor=base, layout=layout)
+        )
+        return self._loads.setdefault((base, load.layout), load)
 
 
 def _pointwise(node: Node, x: Term, *others: Term) -> Term:
