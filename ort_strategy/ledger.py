@@ -90,6 +90,7 @@ active_ledger: ContextVar[Ledger] = ContextVar("active_ledger", default=PROCESS)
 
 # Kept beside their owners, not on them, so that pickles and copies of a model carry nothing of ours.
 _LEDGERS = WeakIdKeyDictionary()
+_ENCLOSING_LEDGERS = WeakIdKeyDictionary()
 
 
 def ledger_of(owner: object) -> Ledger:
@@ -100,4 +101,14 @@ def ledger_of(owner: object) -> Ledger:
 
 def find_ledger(owner: object) -> Ledger | None:
     ledger: Ledger | None = _LEDGERS.get(owner)
+    return ledger
+
+
+def note_part_of(module: object, ledger: Ledger) -> None:
+    """Note that calls of `module` are charged to the ledger of a larger model."""
+    _ENCLOSING_LEDGERS[module] = ledger
+
+
+def find_enclosing_ledger(module: object) -> Ledger | None:
+    ledger: Ledger | None = _ENCLOSING_LEDGERS.get(module)
     return ledger

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from ort_strategy.compiler.capture.calls import Capture, untraced
+from ort_strategy.compiler.capture.calls import Capture
+from ort_strategy.compiler.capture.doorways import untraced
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.errors import ORTWarning
 from ort_strategy.ledger import ledger_of
@@ -133,9 +134,9 @@ def _with_signature_of(module: nn.Module, capture: Capture) -> Callable[..., Any
         return capture(*args, **kwargs)
 
     # Not functools.wraps: callers that unwrap `forward` would reach the plain module.
-    forward.__signature__ = inspect.signature(module.forward)
+    forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
     forward.__doc__ = module.forward.__doc__
-    return forward  # type: ignore[no-any-return]
+    return forward
 
 
 def _warn_of_collision(module: nn.Module) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from ort_strategy.compiler.capture.modules import named_tree
-from ort_strategy.ledger import PROCESS, Export, Fallback, Ledger, Remark, find_ledger
+from ort_strategy.ledger import PROCESS, Export, Fallback, Ledger, Remark, find_enclosing_ledger, find_ledger
 
 T = TypeVar("T")
 
@@ -96,7 +96,8 @@ def _ledgers_under(root: nn.Module) -> list[Ledger]:
     if not isinstance(root, nn.Module):
         raise TypeError(f"report() takes a torch.nn.Module, not a {type(root).__name__}.")
     owners = [*(module for _, module in named_tree(root)), *root.parameters()]
-    return list(dict.fromkeys(filter(None, map(find_ledger, owners))))
+    ledgers = list(filter(None, map(find_ledger, owners))) or filter(None, [find_enclosing_ledger(root)])
+    return list(dict.fromkeys(ledgers))
 
 
 def _distinct(groups: Iterable[Iterable[T]]) -> tuple[T, ...]:

@@ -1,27 +1,19 @@
-"""The Dynamo backend."""
+"""The backend that `torch.compile` knows as "ort" and as "onnxrt"."""
 
-import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from torch import fx
+from torch import fx, nn
 
-from ort_strategy.debug import DebugOptions
-from ort_strategy.ledger import PROCESS, Export, Ledger
+from ort_strategy.compiler.capture.foreign import ForeignFrame
+from ort_strategy.compiler.capture.guards import adjust_guards
+from ort_strategy.compiler.capture.modes import is_transformed
+from ort_strategy.compiler.exporting import Exporter
+from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.errors import ORTWarning, UnsupportedError
+from ort_strategy.ledger import PROCESS, Fallback, active_ledger, ledger_of
 from ort_strategy.options import EVERYTHING, Options, as_options
-
-_export_numbers = itertools.count(1)
-
-
-def export_graph(
-    gm: fx.GraphModule, example_inputs: Sequence[Any], options: Options, debug: DebugOptions, ledger: Ledger
-) -> Callable[..., Any]:
-    from ort_strategy.compiler.graph import compile_graph
-
-    export = Export(name=f"{debug.onnx_prefix or 'graph'}_{next(_export_numbers)}")
-    compiled = compile_graph(gm, list(example_inputs), options, export)
-    ledger.add_export(export)
-    return compiled
 
 
 def ort(
@@ -31,8 +23,52 @@ def ort(
     mode: str | None = None,
     options: Options | Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(backend="ort")` calls. `mode` tunes Inductor, and means nothing here."""
-    options = as_options(options)
-    if EVERYTHING in options.exclude:
+    """Compile one Dynamo graph for ONNX Runtime. `mode` tunes Inductor, and means nothing here."""
+    debug = DebugOptions()
+    with warnings_as_set_by(debug):
+        try:
+            return _compile(gm, example_inputs, Exporter(as_options(options), debug))
+        except UnsupportedError as error:
+            return _raising(str(error))
+
+
+def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], exporter: Exporter) -> Callable[..., Any]:
+    frame = ForeignFrame.current()
+    # Models of one class share a graph, so it is the weights that say whose call it is.
+    weight = next((index for index, value in enumerate(example_inputs) if isinstance(value, nn.Parameter)), None)
+    owner = frame.owner if weight is None else example_inputs[weight]
+    first_ledger = PROCESS if owner is None else ledger_of(owner)
+    if EVERYTHING in exporter.options.exclude:
+        adjust_guards(exporter.options.skip_check)
+        first_ledger.add_left_in_torch(Fallback(frame.region.name, "excluded by the options", "", deliberate=True))
         return gm.forward
-    return export_graph(gm, example_inputs, options, DebugOptions(), PROCESS)
+    if exporter.options.exclude:
+        warnings.warn(
+            "exclude has no effect under torch.compile: use torch.compiler.disable.", ORTWarning, stacklevel=1
+        )
+    compiled, export = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
+    first_ledger.add_export(export)
+    frame.record(first_ledger)
+
+    def run(*args: Any) -> Any:
+        if is_transformed():
+            return gm.forward(*args)
+        ledger = first_ledger if weight is None else ledger_of(args[weight])
+        if export not in ledger.exports:
+            ledger.add_export(export)
+        token = active_ledger.set(ledger)
+        try:
+            return compiled(*args)
+        finally:
+            active_ledger.reset(token)
+
+    return run
+
+
+def _raising(message: str) -> Callable[..., Any]:
+    """Dynamo wraps what a backend raises in an error of its own, but not what a compiled graph raises."""
+
+    def run(*args: Any) -> NoReturn:
+        raise UnsupportedError(message)
+
+    return run

@@ -6,12 +6,21 @@ import torch
 
 FunctionType = TypeVar("FunctionType", bound=type[torch.autograd.Function])
 
+_revision = 0
+
+
+def revision() -> int:
+    """Grows with each new bridge, so that graphs that traced the function before are exported again."""
+    return _revision
+
 
 def register_autograd_bridge(function: FunctionType) -> FunctionType:
     """Make a `torch.autograd.Function` run in Python, even if it could be traced. Usable as a class decorator."""
+    global _revision
     if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
         raise TypeError(f"register_autograd_bridge takes a subclass of torch.autograd.Function, not {function!r}.")
     if not getattr(function.forward, "_torchdynamo_disable", False):
-        reason = f"{function.__qualname__} is an autograd bridge"
-        function.forward = staticmethod(torch.compiler.disable(function.forward, reason=reason))  # type: ignore[method-assign]
+        forward = torch.compiler.disable(function.forward, reason=f"{function.__qualname__} is an autograd bridge")
+        function.forward = staticmethod(forward)  # type: ignore[method-assign]
+        _revision += 1
     return function

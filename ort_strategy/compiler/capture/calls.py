@@ -1,90 +1,87 @@
 """Running a call under Dynamo with this package's backend and settings.
 
-`torch.compile` would apply the settings around every call. Here a call only switches the frame hook on; the settings
-are applied by the hook's callback, which runs when there is something to export.
+`torch.compile` would apply the settings around every call. Here a call only switches CPython's frame hook on, and the
+settings are applied by the hook's callback, which runs when there is something to export.
 """
 
-import contextlib
-import types
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import set_eval_frame, set_eval_frame_isolate_recompiles_id
-from torch._dynamo import eval_frame
+from torch._dynamo.eval_frame import _callback_from_stance
 
-from ort_strategy.compiler.capture.frames import FrameConverter
+from ort_strategy.compiler.capture import modes
+from ort_strategy.compiler.capture.doorways import active_tracer, untraced
+from ort_strategy.compiler.capture.frames import FrameConverter, LookAgain
+from ort_strategy.compiler.capture.model import Model
 from ort_strategy.compiler.capture.modules import uncompiled
 from ort_strategy.debug import DebugOptions
-from ort_strategy.ledger import Ledger, active_ledger
+from ort_strategy.ledger import Fallback, Ledger, active_ledger
 from ort_strategy.options import EVERYTHING, Options
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
-inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
-"""Whether an outer call has already decided between capture and plain torch."""
-
-
-def untraced(function: Callable[..., Any]) -> Any:
-    """Keep the frame hook off `function`'s own frame. Dynamo still inlines it into a caller that it traces."""
-    eval_frame.skip_code(function.__code__)
-    return function
-
-
-@contextlib.contextmanager
-def plain_torch() -> Iterator[None]:
-    """Within this block, modules that were captured in place run as if they were not."""
-    token = inside_call.set(True)
-    try:
-        yield
-    finally:
-        inside_call.reset(token)
-
-
-def _call_module(self: nn.Module, args: Arguments, kwargs: Keywords) -> Any:
-    return self._call_impl(*args, **kwargs)
-
-
-def _call_function(function: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-    return function(*args, **kwargs)
-
 
 class Tracer:
-    """The graphs of one model. It holds no module, so it can be kept for as long as the model lives."""
+    """The graphs of one model. It does not keep the model alive, and its graphs are dropped with it."""
 
-    def __init__(self, options: Options, ledger: Ledger, debug: DebugOptions | None = None) -> None:
-        self.options = options
+    def __init__(
+        self, root: nn.Module | None, options: Options, ledger: Ledger, debug: DebugOptions | None = None
+    ) -> None:
         self.ledger = ledger
-        self._region = next(eval_frame._next_isolate_recompiles_id)
-        self._converter = FrameConverter(options, debug or DebugOptions(), ledger)
-        self._entries: dict[type, Callable[..., Any]] = {}
+        self.model = Model(root, options.exclude, ledger)
+        self._converter = FrameConverter(self.model, options, debug or DebugOptions(), ledger)
+        self._all_excluded = EVERYTHING in options.exclude
+        if self._all_excluded:
+            self.model.find_exclusions()
 
     @untraced
     def call(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        converter = self._converter
         outer_callback = set_eval_frame(None)
-        entry = self._entries.get(type(target)) or self._add_entry(target)
-        outer_region = set_eval_frame_isolate_recompiles_id(self._region)
-        ledger_token, call_token = active_ledger.set(self.ledger), inside_call.set(True)
+        outer_bucket = set_eval_frame_isolate_recompiles_id(converter.bucket)
+        outermost = active_tracer.get() is not self
+        ledger_token, tracer_token = active_ledger.set(self.ledger), active_tracer.set(self)
         try:
-            if EVERYTHING not in self.options.exclude:
-                set_eval_frame(eval_frame._callback_from_stance(self._converter))
-            return entry(target, args, kwargs)
+            result = self._dispatch(target, args, kwargs)
+        except BaseException:
+            if outermost:
+                converter.setbacks.forget()
+            raise
+        else:
+            if outermost:
+                converter.setbacks.confirm()
+            return result
         finally:
-            set_eval_frame(None)
-            inside_call.reset(call_token)
+            active_tracer.reset(tracer_token)
             active_ledger.reset(ledger_token)
-            set_eval_frame_isolate_recompiles_id(outer_region)
+            set_eval_frame_isolate_recompiles_id(outer_bucket)
             set_eval_frame(outer_callback)
 
-    def _add_entry(self, target: Callable[..., Any]) -> Callable[..., Any]:
-        """A frame of our own to trace, since Dynamo starts in none of `torch.nn`. Graphs are kept by code object."""
-        template = _call_module if isinstance(target, nn.Module) else _call_function
-        entry = types.FunctionType(template.__code__.replace(), template.__globals__)
-        eval_frame.always_optimize_code_objects[entry.__code__] = True
-        return self._entries.setdefault(type(target), entry)
+    def _dispatch(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        entry = self._converter.entry_for(target)
+        if self._all_excluded or (isinstance(target, nn.Module) and self.model.excludes(target)):
+            return entry(target, args, kwargs)
+        if reason := modes.reason_for_torch(kwargs):
+            self.ledger.add_left_in_torch(Fallback(type(target).__name__, reason, "", deliberate=True))
+            return entry(target, args, kwargs)
+        if torch.is_inference_mode_enabled() and modes.can_leave_inference_mode(target):
+            with modes.as_no_grad((args, kwargs)) as (args, kwargs):
+                return self._capture(entry, target, args, kwargs)
+        return self._capture(entry, target, args, kwargs)
+
+    def _capture(self, entry: Callable[..., Any], target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        while True:
+            set_eval_frame(_callback_from_stance(self._converter))
+            try:
+                return entry(target, args, kwargs)
+            except LookAgain:
+                continue
+            finally:
+                set_eval_frame(None)
 
 
 class Capture:
@@ -94,7 +91,9 @@ class Capture:
         self, target: Callable[..., Any], options: Options, ledger: Ledger, debug: DebugOptions | None = None
     ) -> None:
         self.target = uncompiled(target) if isinstance(target, nn.Module) else target
-        self.tracer = Tracer(options, ledger, debug)
+        root = self.target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
+        self.tracer = Tracer(root if isinstance(root, nn.Module) else None, options, ledger, debug)
+        self.tracer.model.check_exclusions()
 
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,11 @@
 """What capture needs to know of `torch.nn.Module`'s insides."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import nn
+
+HookTable = Mapping[int, Callable[..., object]]
 
 
 def named_tree(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -26,3 +28,30 @@ def uncompiled(module: nn.Module) -> nn.Module:
     while eval_frame is not None and isinstance(module, eval_frame.OptimizedModule):
         module = module._orig_mod
     return module
+
+
+def owner_of(frame_locals: Mapping[str, object]) -> nn.Module | None:
+    """The module that a frame works for."""
+    candidates = (frame_locals.get("self"), *frame_locals.values())
+    return next((value for value in candidates if isinstance(value, nn.Module)), None)
+
+
+def hook_tables(root: nn.Module) -> list[HookTable]:
+    """The tables of call hooks under `root` that hold a hook."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    tables = [getattr(module, name) for _, module in named_tree(root) for name in names]
+    return [table for table in (*tables, *(getattr(nn.modules.module, f"_global{name}") for name in names)) if table]
+
+
+class Outline:
+    """Which modules were whose children at one moment. Comparing it is much cheaper than naming them again."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.modules = list({id(module): module for _, module in named_tree(root)}.values())
+        self._children = self._children_now()
+
+    def is_stale(self) -> bool:
+        return self._children != self._children_now()
+
+    def _children_now(self) -> list[int]:
+        return [id(child) for module in self.modules for child in module._modules.values()]

@@ -3,47 +3,17 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import torch
 from torch import nn
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ort_strategy.compiler.capture.calls import Arguments, Keywords, Tracer, inside_call, untraced
-from ort_strategy.compiler.capture.modules import named_tree, uncompiled
-from ort_strategy.ledger import ledger_of
+from ort_strategy.compiler.capture.calls import Tracer
+from ort_strategy.compiler.capture.doorways import Doorway
+from ort_strategy.compiler.capture.model import ModuleTest
+from ort_strategy.compiler.capture.modules import Outline
+from ort_strategy.ledger import ledger_of, note_part_of
 from ort_strategy.options import Options
 
-ModuleTest = Callable[[nn.Module], bool]
-
-_SLOT = "_compiled_call_impl"
 _TRACERS = WeakIdKeyDictionary()
-
-
-class _Doorway:
-    """What a module's `__call__` runs while its tree is captured."""
-
-    def __init__(self, module: nn.Module, tree: "CapturedTree") -> None:
-        self.module = uncompiled(module)
-        self.tree = tree
-        self.displaced = vars(module).get(_SLOT)
-
-    @untraced
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self.module._call_impl(*args, **kwargs)
-        return self._enter(args, kwargs)
-
-    @untraced
-    def _enter(self, args: Arguments, kwargs: Keywords) -> Any:
-        look_through = self.tree.look_through
-        outermost = not inside_call.get()
-        if get_eval_frame_callback() if not outermost else not (look_through and look_through(self.module)):
-            return self.tree.tracer.call(self.module, args, kwargs)
-        return self.module._call_impl(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        # nn.Module leaves this slot out of pickles and copies, but nn.LSTM and others override that.
-        return type(None), ()
 
 
 class CapturedTree:
@@ -67,38 +37,38 @@ class CapturedTree:
         look_through: ModuleTest | None = None,
     ) -> None:
         self.root = root
-        self.leave_out = leave_out
-        self.look_through = look_through
+        self._leave_out = leave_out
+        self._look_through = look_through
         tracers: dict[Options, Tracer] = _TRACERS.setdefault(root, {})
-        self.tracer = tracers.get(options) or tracers.setdefault(options, Tracer(options, ledger_of(root)))
-        self._captured: dict[int, tuple[nn.Module, _Doorway]] = {}
+        self.tracer = tracers.get(options) or tracers.setdefault(options, Tracer(root, options, ledger_of(root)))
+        self._outline: Outline | None = None
+        self._doorways: list[Doorway] = []
         self.refresh()
 
     def refresh(self) -> None:
         """Capture the modules that were added since the last time, and let go of those that were removed."""
-        leave_out = self.leave_out
-        modules = {id(module): module for _, module in named_tree(self.root) if not (leave_out and leave_out(module))}
-        for key in self._captured.keys() - modules.keys():
-            self._release(key)
-        for key in modules.keys() - self._captured.keys():
-            doorway = _Doorway(modules[key], self)
-            vars(modules[key])[_SLOT] = doorway
-            self._captured[key] = modules[key], doorway
+        if self._outline is not None and not self._outline.is_stale():
+            return
+        self.restore()
+        self._outline = Outline(self.root)
+        for module in self._outline.modules:
+            self._doorways.append(Doorway.of(module))
+            self._doorways[-1].trees.append(self)
+            note_part_of(module, self.tracer.ledger)
+        for module in self.tracer.model.find_exclusions(self._leave_out):
+            Doorway.of(module).show_to_dynamo()
 
     def restore(self) -> None:
-        for key in list(self._captured):
-            self._release(key)
+        self._outline = None
+        while self._doorways:
+            self._doorways.pop().leave(self)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a function, such as a whole training step, with the tree's graphs and ledger."""
         return self.tracer.call(function, args, kwargs)
 
-    def _release(self, key: int) -> None:
-        module, doorway = self._captured.pop(key)
-        if vars(module).get(_SLOT) is doorway:
-            del vars(module)[_SLOT]
-            if doorway.displaced is not None:
-                vars(module)[_SLOT] = doorway.displaced
+    def looks_through(self, module: nn.Module) -> bool:
+        return self._look_through is not None and self._look_through(module)
 
     def __enter__(self) -> Self:
         return self

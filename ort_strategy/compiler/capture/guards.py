@@ -1,0 +1,96 @@
+"""Changes to the checks that decide whether a captured graph fits a call.
+
+They are made from inside the backend, so that they hold under a plain `torch.compile` too.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable
+
+from torch import nn
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardBuilder
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import Guard, Source
+
+from ort_strategy.compiler.capture import bridges
+from ort_strategy.compiler.capture.modules import owner_of
+from ort_strategy.options import SkipCheck
+from ort_strategy.symbolics import registry
+
+REGISTRATION = "a symbolic, gradient or bridge was registered"
+GLOBAL_SETTING = "a global setting of torch changed"
+
+
+def adjust_guards(skip_check: SkipCheck) -> None:
+    """Adjust the guards of the frame that Dynamo is converting."""
+    output = InstructionTranslator.current_tx().output
+    guards = output.guards
+    replacements = {
+        GuardBuilder.GLOBAL_STATE: _guard_global_state,
+        # By default Dynamo takes a module that has no hooks to stay so, and a hook added later never fires.
+        GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT: GuardBuilder.SEQUENCE_LENGTH,
+    }
+    adjusted = [
+        dataclasses.replace(guard, create_fn=replacements[guard.create_fn], _hash=None)
+        if guard.create_fn in replacements
+        else guard
+        for guard in guards
+    ]
+    if SkipCheck.BUILD_GRADIENT in skip_check:
+        adjusted = list(_freeze_attributes(adjusted, output))
+    guards.clear()
+    for guard in (*adjusted, GlobalStateSource().make_guard(_count_against_owner)):
+        guards.add(guard, collect_debug_stack=False)
+
+
+def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
+    """Dynamo's guard on torch's settings, less the thread count, which concerns sessions and not graphs."""
+    state = builder.check_fn_manager.global_state = builder.check_fn_manager.output_graph.global_state_guard
+    root = builder.guard_manager.root
+    root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
+    revisions = registry.revision(), bridges.revision()
+    root.add_lambda_guard(lambda _: (registry.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
+
+
+def _count_against_owner(builder: GuardBuilder, guard: Guard) -> None:
+    """Count this graph towards its own model's recompile limit, and not that of every model with the same code.
+
+    Dynamo does that for the objects that a graph is tied to. Naming one without a guard leaves the graph shareable.
+    """
+    # Graphs that Dynamo has dropped, and dead references, would count against everybody.
+    nobody = weakref.ref(nn.Module)
+    for entry in _debug_get_cache_entry_list(builder.f_code):
+        if isinstance(entry.guard_manager, DeletedGuardManagerWrapper):
+            entry.guard_manager.id_matched_objs[""] = nobody
+    frame_locals = builder.scope["L"]
+    if (owner := owner_of(frame_locals)) is not None:
+        name = next(name for name, value in frame_locals.items() if value is owner)
+        tied = builder.id_matched_objs
+        tied[name] = weakref.ref(owner)
+        weakref.finalize(owner, tied.__setitem__, name, nobody)
+
+
+def _freeze_attributes(guards: Iterable[Guard], output: OutputGraph) -> Iterable[Guard]:
+    """Check which module a plain attribute belongs to, in place of its value."""
+    for guard in guards:
+        module_source = _holder_of_frozen_attribute(guard.originating_source, output)
+        yield guard if module_source is None else module_source.make_guard(GuardBuilder.ID_MATCH)
+
+
+def _holder_of_frozen_attribute(source: Source, output: OutputGraph) -> Source | None:
+    while not isinstance(source, AttrSource):
+        base = getattr(source, "base", None)
+        if base is None or base.name != source.name:  # Sources that only tag their base have its name.
+            return None
+        source = base
+    if source.member == "training" or not source.base.guard_source.is_unspecialized_nn_module():
+        return None
+    module = output.resolve_source_value(source.base)
+    if not (isinstance(module, nn.Module) and isinstance(vars(module).get(source.member), int | float | str)):
+        return None
+    effects = output.side_effects
+    written = module in effects and effects.has_pending_mutation_of_attr(effects[module], source.member)
+    return None if written else source.base

@@ -1,0 +1,77 @@
+"""The modules that a tracer works for, and which of them stay in torch."""
+
+import difflib
+import weakref
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ort_strategy.compiler.capture.doorways import Doorway
+from ort_strategy.compiler.capture.modules import named_tree, uncompiled
+from ort_strategy.ledger import Fallback, Ledger
+
+ModuleTest = Callable[[nn.Module], bool]
+
+
+class Model:
+    """A weak view of a module tree. A plain function has an empty one."""
+
+    def __init__(self, root: nn.Module | None, patterns: tuple[str, ...], ledger: Ledger) -> None:
+        self._root = None if root is None else weakref.ref(root)
+        self._patterns = patterns
+        self._ledger = ledger
+        self._excluded = WeakIdKeyDictionary()
+
+    @property
+    def root(self) -> nn.Module | None:
+        return None if self._root is None else self._root()
+
+    def excludes(self, module: nn.Module) -> bool:
+        return bool(self._excluded) and module in self._excluded
+
+    def check_exclusions(self) -> None:
+        """A misspelt name would silently exclude nothing."""
+        names = [name for name, _ in self._named_modules()]
+        for pattern in self._patterns:
+            if names and not any(fnmatchcase(name, pattern) for name in names):
+                close = difflib.get_close_matches(pattern, names) or names[1:9]
+                raise ValueError(
+                    f"exclude: {type(self.root).__name__} has no submodule {pattern!r}. "
+                    f"Names are those of named_modules(), such as {', '.join(map(repr, close)) or 'none here'}."
+                )
+
+    def find_exclusions(self, leave_out: ModuleTest | None = None) -> list[nn.Module]:
+        """Note the modules that the options or `leave_out` name, with all under them, and return them."""
+        found: dict[int, nn.Module] = {}
+        for name, module in self._named_modules() if self._patterns or leave_out else ():
+            named = any(fnmatchcase(name, pattern) for pattern in self._patterns)
+            if id(module) not in found and (named or (leave_out and leave_out(module))):
+                found |= {id(part): part for _, part in named_tree(module)}
+                if named:
+                    fallback = Fallback(type(module).__name__, "excluded by the options", name, deliberate=True)
+                    self._ledger.add_left_in_torch(fallback)
+        for module in found.values():
+            self._excluded[uncompiled(module)] = True
+        return list(found.values())
+
+    def keep_exclusions_out(self) -> None:
+        """Make Dynamo end its graph at each excluded module, including those that were added since the last time."""
+        for module in self.find_exclusions():
+            self._doorway(module).show_to_dynamo()
+
+    def capture_parts(self) -> None:
+        """Give each module that is called from Python a graph of its own. Dynamo starts none in `torch.nn`'s code."""
+        for _, module in self._named_modules():
+            self._doorway(module)
+
+    @staticmethod
+    def _doorway(module: nn.Module) -> Doorway:
+        doorway = Doorway.of(module)
+        doorway.permanent |= not doorway.trees  # A tree takes its doorways away when it is restored.
+        return doorway
+
+    def _named_modules(self) -> list[tuple[str, nn.Module]]:
+        root = self.root
+        return [] if root is None else list(named_tree(root))

@@ -1,0 +1,78 @@
+"""Dynamo's settings while it converts one of our frames. Outside of that, they are the user's."""
+
+import contextlib
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import pgo
+from torch._dynamo.utils import _get_error_on_graph_break, _set_error_on_graph_break
+
+from ort_strategy.compiler.capture.modules import named_tree
+
+_SETTINGS = {
+    "allow_rnn": True,
+    "skip_nnmodule_hook_guards": False,
+    # A counter on a module becomes an input of the graph when it first changes.
+    "allow_unspec_int_on_nn_module": True,
+    # These two would turn an AssertionError into a RuntimeError, and draw NumPy's random numbers from torch.
+    "rewrite_assert_with_torch_assert": False,
+    "use_numpy_random_stream": True,
+    # Dynamo's limits are shared between models and between training and evaluation. `Region` has its own.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    "record_runtime_overhead": False,
+    # Weak references to parameters that outlive the export would make `module.to()` fail to swap them.
+    "invalidate_compile_context_weakrefs": True,
+}
+
+
+class Experience(defaultdict[pgo.CodeId, pgo.CodeState]):
+    """The sizes and numbers that Dynamo has seen, from which it learns which of them vary.
+
+    Its own record is shared by all models, so a sweep over widths would teach it that widths vary.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(pgo.CodeState)
+
+
+@contextlib.contextmanager
+def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, unbroken: bool) -> Iterator[None]:
+    """Apply our settings. The caller holds Dynamo's compile lock.
+
+    Args:
+        whole_module: The module whose whole call the frame is, if it is one.
+        unbroken: Whether a graph break ends the conversion.
+    """
+    config = torch._dynamo.config
+    ignored = {*config.ignore_logging_functions, *_once_only_logging(), *_checkpointing_hooks(whole_module)}
+    shared_experience, was_unbroken = pgo._CODE_STATE, _get_error_on_graph_break()
+    pgo._CODE_STATE = experience
+    _set_error_on_graph_break(unbroken)
+    try:
+        with config.patch(_SETTINGS | {"ignore_logging_functions": ignored}):
+            yield
+    finally:
+        pgo._CODE_STATE = shared_experience
+        _set_error_on_graph_break(was_unbroken)
+
+
+def _once_only_logging() -> list[Callable[..., Any]]:
+    """The methods that transformers adds to `Logger`. It calls them between a model's head and its loss."""
+    return [getattr(logging.Logger, name) for name in ("warning_once", "info_once") if hasattr(logging.Logger, name)]
+
+
+def _checkpointing_hooks(root: nn.Module | None) -> list[Callable[..., Any]]:
+    """The hooks with which transformers makes frozen embeddings require a gradient.
+
+    Reentrant checkpointing needs that in eager. Inside one graph it does not, and the hook would break the graph.
+    """
+    if root is None or not any(parameter.requires_grad for parameter in root.parameters()):
+        return []
+    handles = [handle for _, module in named_tree(root) for handle in vars(module).get("_require_grads_hooks", ())]
+    return [hook for handle in handles if (hook := (handle.hooks_dict_ref() or {}).get(handle.id))]
