@@ -65,6 +65,7 @@ def test_refresh_follows_replaced_children_however_they_are_wrapped():
             task.net = wrap(new)
             tree.refresh()
             torch.testing.assert_close(task.net(x), expected)
+            task.loss(x)
             assert products_in_torch(lambda: task.loss(x)) == 0
             assert "_compiled_call_impl" not in vars(old)
 

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
@@ -155,7 +155,7 @@ class FrameConverter:
         return causes.GRAD_MODE[torch.is_grad_enabled()] if other_mode and other_mode.has_graph else causes.FIRST_CALL
 
     def _admits(self, region: Region, cause: Cause) -> bool:
-        """Whether `region` may be exported once more. Once a line is to blame, the frames nearer to it give up early."""
+        """Whether `region` may be exported once more. Frames nearer to a line that is to blame give up early."""
         # A number that has changed once becomes an input of the graph. What changes again is a record.
         if (
             region.exports_for(cause) > 1
@@ -205,7 +205,9 @@ class FrameConverter:
             ):
                 result = run_dynamo()
         except exc.BackendCompilerFailed as failure:
-            raise failure.inner_exception from failure.inner_exception.__cause__
+            # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
+            self.setbacks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)
+            return _NOT_NOW_NOR_BELOW
         except Exception as failure:
             return self._give_up(region, owner, failure)
         finally:
@@ -247,6 +249,10 @@ class FrameConverter:
             raise UnsupportedError(message)
         with warnings_as_set_by(self._debug):
             warnings.warn(f"{message}. The modules that it calls are exported one by one.", ORTWarning, stacklevel=1)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:

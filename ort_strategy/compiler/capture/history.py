@@ -16,7 +16,7 @@ WARN_AT = 4
 """The export at which one attribute or input has caused suspiciously many."""
 
 ALL_CAUSES_FACTOR = 8
-"""How many times the limit for one cause all causes get together. Unfreezing layer after layer has a new one each time."""
+"""All causes together get this many times the limit of one. Unfreezing layer after layer has a new cause each time."""
 
 
 @dataclass(eq=False)
