@@ -57,8 +57,16 @@ struct TypedTile : Tile {
 
 template <typename Function, typename... Readers>
 [[gnu::always_inline]] inline void map_row(Function function, float* result, int64_t columns, Readers... readers) {
+  // Several vectors at once hide the latency of long chains of arithmetic.
+  constexpr int kBatch = kLanes < 16 ? 4 : 2;
   int64_t column = 0;
-#pragma GCC unroll 2
+  for (; column + kBatch * kLanes <= columns; column += kBatch * kLanes) {
+    Floats values[kBatch];
+#pragma GCC unroll 4
+    for (int i = 0; i < kBatch; ++i) values[i] = function(readers.at(column + i * kLanes)...);
+#pragma GCC unroll 4
+    for (int i = 0; i < kBatch; ++i) store(result + column + i * kLanes, values[i]);
+  }
   for (; column + kLanes <= columns; column += kLanes) store(result + column, function(readers.at(column)...));
   if (const int64_t rest = columns - column)
     store_partial(result + column, function(readers.tail(column, rest)...), rest);

@@ -9,7 +9,7 @@ from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.compiler.capture.operators import has_tag, is_view
 from ort_strategy.ir import Graph, Node, Value, values_in
 from ort_strategy.ir.graph import substitute
-from ort_strategy.symbolics.random import DROPOUT_MASK
+from ort_strategy.symbolics.random import DROPOUT_MASK, SEED
 
 aten = torch.ops.aten
 
@@ -38,6 +38,7 @@ def partition(joint: Graph, signature: Signature, fuses: bool) -> tuple[Graph, B
     needed = available.intersection([*(value for node in backward for value in node.inputs), *values_in(gradients)])
     kept = _past_repeated_nodes(needed, forward)
     if fuses:
+        kept.update(node.output for node in forward if node.op is SEED)  # Eight bytes stand for a whole mask.
         kept -= _cheap_to_derive(kept, joint, forward)
     saved = [value for value in values_in([arguments, [node.outputs for node in forward]]) if value in kept]
 
