@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ort_strategy.compiler.capture.calls import Capture
@@ -80,7 +81,10 @@ class ORTModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.module, name)
+        value = getattr(self.module, name)
+        if not torch.compiler.is_dynamo_compiling() and inspect.ismethod(value) and value.__self__ is self.module:
+            return self._ort_capture.around(value)  # type: ignore[operator]
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "module":

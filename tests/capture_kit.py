@@ -29,6 +29,7 @@ class Net(nn.Module):
 
 
 def compiled(model, **options):
+    torch.compiler.reset()  # What an earlier test made Dynamo skip would stay skipped.
     return torch.compile(model, backend="ort", options=options)
 
 

@@ -246,7 +246,7 @@ def test_evaluation_and_new_causes_do_not_use_up_the_limit():
     assert pair.report.graphs[2].cause.startswith("self.first.weight: requires_grad")
 
 
-@either_entry
+@pytest.mark.parametrize("wrap", [wrapped, torch.compile(backend="ort")], ids=["wrapped", "compiled"])
 def test_many_models_do_not_share_a_limit(wrap):
     torch.compiler.reset()
     with torch._dynamo.config.patch(recompile_limit=2), torch.no_grad():

@@ -78,7 +78,7 @@ def test_leave_out_and_look_through():
     ):
         torch.testing.assert_close(model(x), expected)
         assert products_in_torch(lambda: model(x)) == 1
-    assert [graph.region for graph in report(model).graphs] == ["Net.forward"]
+    assert report(model).graph_breaks[0].reason == "a module is excluded"
 
 
 def test_a_captured_model_is_freed():

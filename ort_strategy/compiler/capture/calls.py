@@ -4,6 +4,7 @@
 settings are applied by the hook's callback, which runs when there is something to export.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame, set_eval_frame_isolate_r
 from torch._dynamo.eval_frame import _callback_from_stance
 
 from ort_strategy.compiler.capture import modes
-from ort_strategy.compiler.capture.doorways import active_tracer, untraced
+from ort_strategy.compiler.capture.doorways import active_tracer, untraced, waiting_tracer
 from ort_strategy.compiler.capture.frames import FrameConverter, LookAgain
 from ort_strategy.compiler.capture.model import Model
 from ort_strategy.compiler.capture.modules import uncompiled
@@ -100,3 +101,17 @@ class Capture:
         if torch.compiler.is_dynamo_compiling():
             return self.target(*args, **kwargs)
         return self.tracer.call(self.target, args, kwargs)
+
+    def around(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """`method`, which runs in Python, with the calls that it makes of the model's modules captured."""
+
+        @functools.wraps(method)
+        def with_modules_captured(*args: Any, **kwargs: Any) -> Any:
+            self.tracer.model.capture_parts()
+            token = waiting_tracer.set(self.tracer)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                waiting_tracer.reset(token)
+
+        return with_modules_captured

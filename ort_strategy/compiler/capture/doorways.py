@@ -7,6 +7,7 @@ when the code around it runs in Python, as a loop with a graph break in it does.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -30,6 +31,9 @@ _NO_HOOK = -1
 active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
 """The tracer whose call is under way."""
 
+waiting_tracer: ContextVar[Tracer | None] = ContextVar("waiting_tracer", default=None)
+"""The tracer for the modules that a method of an `ORTModule` calls."""
+
 
 def untraced(function: F) -> F:
     """Keep the frame hook off `function`'s own frame. Dynamo still inlines it into a caller that it traces."""
@@ -47,7 +51,7 @@ class Doorway:
         self.permanent = False
         self.may_be_excluded = False
         self._displaced = vars(host).get(_SLOT)
-        self._plain_in_forward = False
+        self._tracer_in_forward: weakref.ref[Tracer] | None = None
 
     @classmethod
     def of(cls, module: nn.Module) -> Doorway:
@@ -75,7 +79,7 @@ class Doorway:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             if self.may_be_excluded and _is_excluded(self):
-                torch._dynamo.graph_break("a module is excluded")
+                torch._dynamo.graph_break(msg="a module is excluded")
             return self.module._call_impl(*args, **kwargs)
         return self._enter(args, kwargs)
 
@@ -94,15 +98,19 @@ class Doorway:
         return self._displaced(*args, **kwargs)
 
     def _choose_tracer(self, *, hook_is_on: bool) -> Tracer | None:
-        if (tracer := active_tracer.get()) is not None:
-            self._plain_in_forward = not hook_is_on
-            return tracer if hook_is_on else None
-        if not self.trees or self.trees[-1].looks_through(self.module):
-            return None
-        # Activation checkpointing must recompute in the way that it computed.
-        if torch._C._current_graph_task_id() == -1:
-            self._plain_in_forward = False
-        return None if self._plain_in_forward else self.trees[-1].tracer
+        active = active_tracer.get()
+        if active is not None and hook_is_on:
+            return active
+        if torch._C._current_graph_task_id() != -1:  # Activation checkpointing must recompute as it computed.
+            return self._tracer_in_forward and self._tracer_in_forward()
+        if active is not None:
+            tracer = None
+        elif self.trees:
+            tracer = None if self.trees[-1].looks_through(self.module) else self.trees[-1].tracer
+        else:
+            tracer = waiting_tracer.get()
+        self._tracer_in_forward = tracer and weakref.ref(tracer)
+        return tracer
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         # nn.Module leaves the slot out of pickles and copies, but nn.LSTM and others override that.

@@ -63,8 +63,9 @@ class Model:
 
     def capture_parts(self) -> None:
         """Give each module that is called from Python a graph of its own. Dynamo starts none in `torch.nn`'s code."""
-        for _, module in self._named_modules():
-            self._doorway(module)
+        if (root := self.root) is not None:
+            for module in root.modules():
+                self._doorway(module)
 
     @staticmethod
     def _doorway(module: nn.Module) -> Doorway:
