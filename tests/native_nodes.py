@@ -9,7 +9,14 @@ import pytest
 import torch
 from onnx import helper
 
-from ort_strategy.runtime.native import DOMAIN, usable_libraries
+import ort_strategy
+from ort_strategy.ir import NATIVE_DOMAIN
+from ort_strategy.runtime.native import usable_libraries
+
+# .ci/sanitize names a folder whose lib/ is to be found before the installed one.
+if folder := os.environ.get("KERNELS_UNDER_TEST"):
+    ort_strategy.__path__ = [folder, *ort_strategy.__path__]
+    assert usable_libraries()[0].path.is_relative_to(folder)
 
 # Gives a test the argument `library`, once for each instruction set. With none built, the test is skipped.
 each_library = pytest.mark.parametrize("library", usable_libraries(), ids=lambda library: library.isa)
@@ -31,12 +38,12 @@ def run_node(library, op, inputs, outputs=(torch.float32,), threads=2, **attribu
         op,
         ["" if x is None else f"x{i}" for i, x in enumerate(inputs)],
         ["" if dtype is None else f"y{i}" for i, dtype in enumerate(outputs)],
-        domain=DOMAIN,
+        domain=NATIVE_DOMAIN,
         threads=threads,
         **attributes,
     )
     graph = helper.make_graph([node], op, _declare(feeds), _declare(results))
-    opsets = [helper.make_opsetid("", 20), helper.make_opsetid(DOMAIN, 1)]
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid(NATIVE_DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
     options = onnxruntime.SessionOptions()

@@ -10,8 +10,6 @@ from pathlib import Path
 import ort_strategy
 from ort_strategy.errors import ORTWarning
 
-DOMAIN = "ort_strategy"
-
 # Slowest first, as cpu_probe numbers them.
 _INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
