@@ -32,23 +32,34 @@ int64_t broadcast_stride(const Strided<float>& operand, int64_t axis) {
   return -axis > operand.rank() || operand.size(axis) == 1 ? 0 : operand.stride(axis);
 }
 
-// The list, or nullptr if it leaves nothing out.
-const int64_t* checked_picks(const Tensor<int64_t>& list, int64_t length) {
-  int64_t previous = -1;
-  for (const int64_t *pick = list.data, *end = pick + list.count(); pick != end; previous = *pick++) {
-    require(checked_index(*pick, length) > previous, "Product's list of nonzero positions must ascend");
+// The positions along an axis that a mask keeps. Without a mask, all of them.
+class Selection {
+ public:
+  Selection(const std::optional<Tensor<bool>>& mask, int64_t length) : positions_(mask ? length : 0), length_(length) {
+    require(!mask || mask->shape == Shape{length}, "Product's mask does not have the length of its axis");
+    count_ = mask ? 0 : length;
+    for (int64_t position = 0; mask && position < length; ++position) {
+      positions_[count_] = position;
+      count_ += mask->data[position];
+    }
   }
-  return list.count() == length ? nullptr : list.data;
-}
+
+  int64_t count() const { return count_; }
+  const int64_t* picks() const { return count_ < length_ ? positions_.data() : nullptr; }
+
+ private:
+  Scratch<int64_t> positions_;
+  int64_t length_, count_;
+};
 
 // addend + a @ b, for matrices or equal stacks of them. The addend is broadcast.
 //
-// `nonzero_rows` lists the rows of `a` that can be nonzero, and `nonzero_depths` the positions along the contracted
-// axis where both operands can be. Nothing else is read.
+// `nonzero_rows` marks the rows of `a` that can be nonzero, and `nonzero_depths` the positions along the contracted
+// axis where both operands can be. Nothing else is read. With `reshaped`, the result has that shape instead of its own.
 struct Product {
   void operator()(Threads threads, Strided<float> a, Strided<float> b, std::optional<Strided<float>> addend,
-                  std::optional<Tensor<int64_t>> nonzero_rows, std::optional<Tensor<int64_t>> nonzero_depths,
-                  Output<float> output) const {
+                  std::optional<Tensor<bool>> nonzero_rows, std::optional<Tensor<bool>> nonzero_depths,
+                  std::optional<Tensor<int64_t>> reshaped, Output<float> output) const {
     require(a.rank() >= 2 && a.rank() == b.rank() && a.size(-1) == b.size(-2) &&
                 std::equal(a.shape.begin(), a.shape.end() - 2, b.shape.begin()),
             "Product's operands have shapes that cannot be multiplied");
@@ -56,12 +67,12 @@ struct Product {
     Shape shape = a.shape;
     shape.back() = width;
     require(!addend || broadcasts_to(*addend, shape), "Product's addend does not broadcast to the result");
-    const int64_t* rows = nonzero_rows ? checked_picks(*nonzero_rows, height) : nullptr;
-    const int64_t* depths = nonzero_depths ? checked_picks(*nonzero_depths, a.size(-1)) : nullptr;
-    const ProductSize size{nonzero_rows ? nonzero_rows->count() : height, width,
-                           nonzero_depths ? nonzero_depths->count() : a.size(-1)};
+    const Selection rows(nonzero_rows, height), depths(nonzero_depths, a.size(-1));
+    const ProductSize size{rows.count(), width, depths.count()};
     const int64_t count = element_count(shape);
-    float* const data = output.allocate(shape);
+    const Shape result_shape = reshaped ? Shape(reshaped->data, reshaped->data + reshaped->count()) : shape;
+    require(element_count(result_shape) == count, "Product's result cannot take the shape it is given");
+    float* const data = output.allocate(result_shape);
     if (count == 0) return;
 
     const auto multiply_one = [&](Threads share, int64_t batch) {
@@ -73,9 +84,9 @@ struct Product {
                            {broadcast_stride(*addend, -1)}};
         result = start_from(share, start, result, height, width);
       }
-      if (size.rows < height) write_unlisted_rows(share, *nonzero_rows, result, height, width);
-      left.rows.picks = result.rows.picks = result.addend_rows.picks = rows;
-      left.columns.picks = right.rows.picks = depths;
+      if (size.rows < height) write_skipped_rows(share, nonzero_rows->data, result, height, width);
+      left.rows.picks = result.rows.picks = result.addend_rows.picks = rows.picks();
+      left.columns.picks = right.rows.picks = depths.picks();
       gemm(share, size, left, right, result);
     };
 
@@ -103,16 +114,12 @@ struct Product {
     return result.accumulating();
   }
 
-  static void write_unlisted_rows(Threads threads, const Tensor<int64_t>& list, Result result, int64_t height,
-                                  int64_t width) {
+  static void write_skipped_rows(Threads threads, const bool* nonzero, Result result, int64_t height, int64_t width) {
     if (result.addend == result.data) return;
-    const int64_t* const last = list.data + list.count();
-    threads.for_work((height - list.count()) * width).parallel_for(height, width, [&](int64_t begin, int64_t end) {
-      const int64_t* listed = std::lower_bound(list.data, last, begin);
+    threads.parallel_for(height, width, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        if (listed != last && *listed == row) {
-          ++listed;
-        } else if (result.addend) {
+        if (nonzero[row]) continue;
+        if (result.addend) {
           std::copy_n(result.addend_row(row), width, result.row(row));
         } else {
           std::fill_n(result.row(row), width, 0.0f);

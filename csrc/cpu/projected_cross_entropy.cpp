@@ -17,6 +17,22 @@ struct Gradients {
   float *features, *weight, *bias;
 };
 
+// The attribute `wanted`: a flag for each of the three gradients. The output of one that is not wanted is empty.
+class Wanted {
+ public:
+  explicit Wanted(const Attributes& attributes) : flags_(attributes.get<std::vector<int64_t>>("wanted")) {
+    require(flags_.size() == 3, "a projected loss needs a flag for each of its three gradients");
+  }
+
+  float* allocate(int gradient, Output<float> output, const Shape& shape) const {
+    float* data = output.allocate(flags_[gradient] ? shape : Shape{0});
+    return flags_[gradient] ? data : nullptr;
+  }
+
+ private:
+  std::vector<int64_t> flags_;
+};
+
 // The operands of one run, and the rows that count.
 class Projection {
  public:
@@ -44,9 +60,9 @@ class Projection {
   const int64_t* counted() const { return counted_.data(); }
 
   // Allocates the gradients, and writes the parts of them that no product will.
-  Gradients allocate(Output<float> features, Output<float> weight, Output<float> bias) const {
-    const Gradients gradients{features.allocate({rows, width}), weight.allocate({classes, width}),
-                              bias.allocate({classes})};
+  Gradients allocate(const Wanted& wanted, Output<float> features, Output<float> weight, Output<float> bias) const {
+    const Gradients gradients{wanted.allocate(0, features, {rows, width}), wanted.allocate(1, weight, {classes, width}),
+                              wanted.allocate(2, bias, {classes})};
     for (int64_t row = 0; gradients.features && row < rows; ++row) {
       if (!rule_.counts(labels_[row], classes)) std::fill_n(gradients.features + row * width, width, 0.0f);
     }
@@ -59,7 +75,7 @@ class Projection {
     gemm(threads_, {height, classes, width}, picked_features(first), weight_.transposed(), {logits, {classes}, bias});
   }
 
-  // Adds the share of some rows to the gradients. `scales` and `normalisers` have an entry for every row.
+  // Adds the share of some rows to the gradients. `normalisers` and any `scales` have an entry for every row.
   void backpropagate(int64_t first, int64_t height, Matrix logits, const float* scales, const Normaliser* normalisers,
                      Gradients gradients) const {
     if (height == 0) return;
@@ -74,8 +90,8 @@ class Projection {
       threads_.parallel_for(height, 2 * length, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) {
           const int64_t row = counted_[first + i];
-          rule_.gradient(logits.row(i), classes, labels_[row], normalisers[row], scales[row], start, length,
-                         memory.data() + i * stride);
+          rule_.gradient(logits.row(i), classes, labels_[row], normalisers[row], scales ? scales[row] : 1, start,
+                         length, memory.data() + i * stride);
         }
       });
       if (gradients.features) {
@@ -121,12 +137,12 @@ class Projection {
 // For logits that were kept: the gradients of the projection's operands, given that of each row's loss.
 struct ProjectedCrossEntropyGradient {
   CrossEntropyRule rule;
-  explicit ProjectedCrossEntropyGradient(const Attributes& attributes) : rule(attributes) {}
+  Wanted wanted;
+  explicit ProjectedCrossEntropyGradient(const Attributes& attributes) : rule(attributes), wanted(attributes) {}
 
   void operator()(Threads threads, Tensor<float> scales, Tensor<float> logits, Tensor<int64_t> labels,
                   Tensor<float> normalisers, Strided<float> features, Strided<float> weight,
-                  OptionalOutput<float> features_gradient, OptionalOutput<float> weight_gradient,
-                  OptionalOutput<float> bias_gradient) const {
+                  Output<float> features_gradient, Output<float> weight_gradient, Output<float> bias_gradient) const {
     const Projection projection(rule, threads, features, weight, labels);
     const int64_t rows = projection.rows;
     require(scales.shape == Shape{rows} && logits.shape == Shape{rows, projection.classes} &&
@@ -134,29 +150,28 @@ struct ProjectedCrossEntropyGradient {
             "ProjectedCrossEntropyGradient needs a scale, logits and a normaliser for each row");
     projection.backpropagate(0, projection.count, {logits.data, {projection.classes, projection.counted()}},
                              scales.data, reinterpret_cast<const Normaliser*>(normalisers.data),
-                             projection.allocate(features_gradient, weight_gradient, bias_gradient));
+                             projection.allocate(wanted, features_gradient, weight_gradient, bias_gradient));
   }
 };
 
-// For logits that nothing else needs: each row's loss and, given `scales`, the gradients of sum(scales * losses).
+// For logits that nothing else needs: each row's loss, and the gradients of the sum of the losses times any `scales`.
 // A band of logits is made, used and dropped at a time.
 struct ProjectedCrossEntropy {
   CrossEntropyRule rule;
-  explicit ProjectedCrossEntropy(const Attributes& attributes) : rule(attributes) {}
+  Wanted wanted;
+  explicit ProjectedCrossEntropy(const Attributes& attributes) : rule(attributes), wanted(attributes) {}
 
   void operator()(Threads threads, Strided<float> features, Strided<float> weight, std::optional<Tensor<float>> bias,
                   Tensor<int64_t> labels, std::optional<Tensor<float>> scales, Output<float> losses_output,
-                  OptionalOutput<float> features_gradient, OptionalOutput<float> weight_gradient,
-                  OptionalOutput<float> bias_gradient) const {
+                  Output<float> features_gradient, Output<float> weight_gradient, Output<float> bias_gradient) const {
     const Projection projection(rule, threads, features, weight, labels);
     const int64_t rows = projection.rows, classes = projection.classes, count = projection.count;
     require((!bias || bias->shape == Shape{classes}) && (!scales || scales->shape == Shape{rows}),
             "ProjectedCrossEntropy needs a bias for each class and a scale for each row");
     float* losses = losses_output.allocate({rows});
     std::fill_n(losses, rows, 0.0f);
-    const Gradients gradients = projection.allocate(features_gradient, weight_gradient, bias_gradient);
+    const Gradients gradients = projection.allocate(wanted, features_gradient, weight_gradient, bias_gradient);
     const bool differentiates = gradients.features || gradients.weight || gradients.bias;
-    require(scales || !differentiates, "ProjectedCrossEntropy needs scales to give gradients");
     if (count == 0) return;
 
     const int64_t step = ceil_div(count, ceil_div(count, std::max(kLeastRows, kPieceFloats / classes)));
@@ -173,8 +188,8 @@ struct ProjectedCrossEntropy {
         }
       });
       if (differentiates) {
-        projection.backpropagate(first, height, {logits.data(), {classes}}, scales->data, normalisers.data(),
-                                 gradients);
+        projection.backpropagate(first, height, {logits.data(), {classes}}, scales ? scales->data : nullptr,
+                                 normalisers.data(), gradients);
       }
     }
   }

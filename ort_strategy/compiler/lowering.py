@@ -58,6 +58,7 @@ class _Lowering:
         self._in_torch: dict[Value, Tensor] = {}
         self._handed_over: set[Value] = set()
         self._g.graph.inputs = [self._torch_result(item) for item in graph.inputs]
+        self._g.graph.gradients = graph.gradients
 
     def visit(self, node: Node) -> None:
         self._g.origin = node.origin

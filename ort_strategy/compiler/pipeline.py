@@ -10,7 +10,8 @@ import torch
 from ort_strategy.compiler.capture.operators import core_decompositions
 from ort_strategy.compiler.fusion import fuse_rows
 from ort_strategy.compiler.lowering import Census, lower
-from ort_strategy.compiler.rewrites import dropout, gradients
+from ort_strategy.compiler.products import use_native_products
+from ort_strategy.compiler.rewrites import attention, cross_entropy, dropout, gradients, projected_loss
 from ort_strategy.compiler.scheduling import schedule
 from ort_strategy.ir import Graph
 from ort_strategy.options import Options
@@ -22,20 +23,22 @@ from ort_strategy.symbolics.registry import user_gradients, user_symbolics
 aten = torch.ops.aten
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    aten.cross_entropy_loss.default: cross_entropy.cross_entropy,
     aten.dropout.default: dropout.dropout,
+    aten.scaled_dot_product_attention.default: attention.attention,
 }
 """Traced in place of an operator, after autocast and before autograd.
 
 Each takes the options, the target, the original operator and its arguments, and gives results with eager's strides.
 """
 
-JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = ()
+JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = (projected_loss.drop_logits,)
 """On ATen operators, while forward and backward are one graph."""
 
-BACKWARD_REWRITES: Sequence[Callable[[Graph, Target], None]] = ()
+BACKWARD_REWRITES: Sequence[Callable[[Graph, Target], None]] = (projected_loss.fuse_logit_gradients,)
 """On the ATen operators of a backward graph, once it is known which results have a gradient."""
 
-FUSIONS: Sequence[Callable[[Builder], None]] = (fuse_rows,)
+FUSIONS: Sequence[Callable[[Builder], None]] = (use_native_products, fuse_rows)
 """On primitives, where there are native kernels."""
 
 

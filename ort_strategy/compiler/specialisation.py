@@ -45,6 +45,7 @@ def specialise(backward: Backward, present: Sequence[bool]) -> Graph:
 
     graph.rewrite(prune)
     graph.inputs = [value for value in graph.inputs if value not in absent]
+    graph.gradients = sum(present)
     graph.outputs = [None if value in absent else value for value in graph.outputs]
     graph.prune()
     return graph

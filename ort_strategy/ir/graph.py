@@ -104,6 +104,8 @@ class Graph:
     """One entry an argument: a value for a tensor, and a sympy expression or None for anything else."""
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
+    gradients: int = 0
+    """How many of the last inputs are incoming gradients, in a backward graph."""
 
     def add(self, op: Any, args: Sequence[Any], types: Sequence[TensorType], origin: Origin, **kwargs: Any) -> Node:
         """Append a node with new values of the given types."""
@@ -118,6 +120,29 @@ class Graph:
             for value in dict.fromkeys(node.inputs):
                 users[value].append(node)
         return users
+
+    def downstream(self, values: Iterable[Value]) -> set[Value]:
+        """`values`, and everything that is computed from any of them."""
+        found = set(values)
+        for node in self.nodes:
+            if not found.isdisjoint(node.inputs):
+                found.update(values_in(node.outputs))
+        return found
+
+    def reconnect(self, replacements: Mapping[Value, Value]) -> None:
+        """Read stand-ins in place of some values. Nodes that are then needed earlier move up, and unused ones go."""
+        self.outputs = substitute(self.outputs, replacements)
+        waiting, pending, self.nodes = set(self.nodes), self.nodes[::-1], []
+        while pending:
+            node = pending[-1]
+            if not replacements.keys().isdisjoint(node.inputs):
+                node.args, node.kwargs = substitute((node.args, node.kwargs), replacements)
+            if needed := [value.node for value in node.inputs if value.node and value.node in waiting]:
+                pending += needed
+            elif pending.pop() in waiting:
+                waiting.remove(node)
+                self.nodes.append(node)
+        self.prune()
 
     def rewrite(self, rule: Callable[[Node], Value | Sequence[Any] | None]) -> None:
         """Offer each node to `rule`, which returns None to keep it or else stand-ins for its outputs.

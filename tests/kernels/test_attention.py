@@ -126,3 +126,9 @@ def test_bad_operands_are_refused(library, change, message):
     arguments = dict.fromkeys(["gradient", "query", "key", "value"], torch.ones(1, 2, 3, 4))
     with pytest.raises(Exception, match=message):
         native(library, **arguments | change)
+
+
+def test_running_out_of_scratch_memory_is_an_error(library):
+    query, key = torch.ones(1, 2, 1, 1), torch.ones(1, 2, 1, 1).expand(1, 2, 2**50, 1)
+    with pytest.raises(Exception, match="Failed to allocate memory"):
+        run_node(library, "Attention", [*strided(query), *strided(key), *strided(key)], scale=1.0)

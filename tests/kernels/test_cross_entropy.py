@@ -69,12 +69,14 @@ def test_with_the_projection(library, rows, classes, width, ignored):
     expected = reference(F.linear(*leaves), labels, scales, leaves)
 
     operands = [*strided(features), *strided(weight)]
-    actual = run_node(library, "ProjectedCrossEntropy", [*operands, bias, labels, scales], [FLOAT] * 4)
+    inputs = [*operands, bias, labels, scales]
+    actual = run_node(library, "ProjectedCrossEntropy", inputs, [FLOAT] * 4, wanted=[1, 1, 1])
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=3e-5)
-    assert torch.equal(run_node(library, "ProjectedCrossEntropy", [*operands, bias, labels])[0], actual[0])
+    assert torch.equal(run_node(library, "ProjectedCrossEntropy", inputs, [FLOAT] * 4, wanted=[0, 0, 0])[0], actual[0])
 
     logits = F.linear(features, weight, bias)
     inputs = [scales, logits, labels, run_node(library, "CrossEntropy", [logits, labels], [FLOAT] * 2)[1], *operands]
-    actual = run_node(library, "ProjectedCrossEntropyGradient", inputs, [FLOAT] * 3)
+    actual = run_node(library, "ProjectedCrossEntropyGradient", inputs, [FLOAT] * 3, wanted=[1, 1, 1])
     torch.testing.assert_close(actual, expected[1:], rtol=1e-5, atol=3e-5)
-    assert torch.equal(run_node(library, "ProjectedCrossEntropyGradient", inputs, [None, FLOAT])[1], actual[1])
+    only_weight = run_node(library, "ProjectedCrossEntropyGradient", inputs, [FLOAT] * 3, wanted=[0, 1, 0])
+    torch.testing.assert_close(only_weight, [torch.empty(0), actual[1], torch.empty(0)], rtol=0, atol=0)

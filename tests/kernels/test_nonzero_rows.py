@@ -6,7 +6,7 @@ pytestmark = each_library
 
 
 def nonzero_rows(library, *inputs):
-    return run_node(library, "NonzeroRows", inputs, [torch.int64])[0].tolist()
+    return run_node(library, "NonzeroRows", inputs, [torch.bool])[0].nonzero().flatten().tolist()
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 1), (7, 67), (521, 131)])
@@ -37,8 +37,3 @@ def test_nan_and_denormals_are_nonzero_and_negative_zero_is_not(library):
 def test_a_bad_layout_is_refused(library, layout, message):
     with pytest.raises(Exception, match=message):
         nonzero_rows(library, torch.ones(6), torch.tensor(layout))
-
-
-def test_running_out_of_scratch_memory_is_an_error(library):
-    with pytest.raises(Exception, match="Failed to allocate memory"):
-        nonzero_rows(library, torch.ones(1), torch.tensor([0, 2**60, 1, 0, 0]))

@@ -16,8 +16,9 @@ def seed():
     torch.manual_seed(0)
 
 
-def product(library, a, b, addend=None, rows=None, depths=None, threads=2):
-    return run_node(library, "Product", [*strided(a), *strided(b), *strided(addend), rows, depths], threads=threads)[0]
+def product(library, a, b, addend=None, rows=None, depths=None, shape=None, threads=2):
+    inputs = [*strided(a), *strided(b), *strided(addend), rows, depths, shape]
+    return run_node(library, "Product", inputs, threads=threads)[0]
 
 
 def assert_matches(actual, expected):
@@ -49,14 +50,14 @@ def test_a_stack_with_a_broadcast_addend(library, shape, depth):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("share", [0, 0.4, 1])
-def test_unlisted_rows_and_depths_are_not_read(library, layout, share):
-    listed = (torch.rand(1031) < share).nonzero().flatten()
+def test_rows_and_depths_marked_as_zero_are_not_read(library, layout, share):
+    nonzero = torch.rand(1031) < share
     dense, other, weight, addend = (LAYOUTS[layout](*shape) for shape in [(1031, 43), (1031, 29), (43, 29), (1031, 29)])
-    clean = torch.zeros(1031, 43).double().index_copy(0, listed, dense[listed].double())
-    dense[~clean.any(1)] = torch.nan
-    assert_matches(product(library, dense, weight, rows=listed), clean @ weight.double())
-    assert_matches(product(library, dense, weight, addend, rows=listed), clean @ weight.double() + addend)
-    assert_matches(product(library, dense.T, other, depths=listed), clean.T @ other.double())
+    clean = dense.double() * nonzero[:, None]
+    dense[~nonzero] = torch.nan
+    assert_matches(product(library, dense, weight, rows=nonzero), clean @ weight.double())
+    assert_matches(product(library, dense, weight, addend, rows=nonzero), clean @ weight.double() + addend)
+    assert_matches(product(library, dense.T, other, depths=nonzero), clean.T @ other.double())
 
 
 def test_threads_do_not_change_a_bit(library):
@@ -82,9 +83,9 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns(library):
         ({"b": torch.ones(4, 2)}, "cannot be multiplied"),
         ({"b": torch.ones(3)}, "cannot be multiplied"),
         ({"addend": torch.ones(3)}, "does not broadcast"),
-        ({"rows": torch.tensor([2])}, "index out of range"),
-        ({"depths": torch.tensor([-1])}, "index out of range"),
-        ({"rows": torch.tensor([1, 1])}, "must ascend"),
+        ({"shape": torch.tensor([3])}, "cannot take the shape"),
+        ({"rows": torch.ones(3).bool()}, "length of its axis"),
+        ({"depths": torch.ones(2).bool()}, "length of its axis"),
     ],
 )
 def test_bad_operands_are_refused(library, arguments, message):

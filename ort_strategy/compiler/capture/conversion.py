@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch._higher_order_ops.effects import with_effects
 from torch._ops import OperatorBase
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -77,6 +78,13 @@ def convert(module: fx.GraphModule, inputs: Iterable[fx.Node], outputs: Iterable
     graph.prune()
     _check_symbols(graph, known)
     return graph
+
+
+def result_order(function: Callable[[], torch.Tensor]) -> list[int]:
+    """While tracing: the dimensions of what `function` would give, from outermost to innermost. It leaves no trace."""
+    with disable_proxy_modes_tracing():
+        traced = _type_of(function())
+    return list(traced.order or range(len(traced.shape)))
 
 
 def _check_symbols(graph: Graph, known: set[sympy.Symbol]) -> None:
