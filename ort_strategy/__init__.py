@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ort_strategy.compiler.capture.bridges import register_autograd_bridge as register_autograd_bridge
+    from ort_strategy.compiler.rewrites.subgraphs import symbolic_override as symbolic_override
     from ort_strategy.debug import DebugOptions as DebugOptions
     from ort_strategy.debug import LogLevel as LogLevel
     from ort_strategy.errors import UnsupportedError as UnsupportedError
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from ort_strategy.options import Options as Options
     from ort_strategy.options import SkipCheck as SkipCheck
     from ort_strategy.reporting import report as report
+    from ort_strategy.symbolics.registry import register_gradient as register_gradient
+    from ort_strategy.symbolics.registry import register_symbolic as register_symbolic
+    from ort_strategy.symbolics.registry import unregister_symbolic as unregister_symbolic
 
 _HOMES = {
     "DebugOptions": "debug",
@@ -27,7 +31,11 @@ _HOMES = {
     "SkipCheck": "options",
     "UnsupportedError": "errors",
     "register_autograd_bridge": "compiler.capture.bridges",
+    "register_gradient": "symbolics.registry",
+    "register_symbolic": "symbolics.registry",
     "report": "reporting",
+    "symbolic_override": "compiler.rewrites.subgraphs",
+    "unregister_symbolic": "symbolics.registry",
 }
 
 __all__ = sorted(_HOMES)

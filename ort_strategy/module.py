@@ -17,6 +17,7 @@ from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.errors import ORTWarning
 from ort_strategy.ledger import ledger_of
 from ort_strategy.options import Options, as_options
+from ort_strategy.symbolics import registry
 
 # Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.
 _CALL_STATE = frozenset(name for name in vars(nn.Module()) if "forward" in name or "backward" in name)
@@ -71,9 +72,11 @@ class ORTModule(nn.Module):
         self.__setstate__({**call_state, "module": module, "_ort_settings": (options, debug)})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in (*_CALL_STATE, "module", "_ort_settings")}
+        state = {name: vars(self)[name] for name in (*_CALL_STATE, "module", "_ort_settings")}
+        return {**state, "registrations": registry.registrations()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        registry.restore(state.pop("registrations", ()))
         options, debug = state["_ort_settings"]
         capture = Capture(state["module"], options, ledger_of(self), debug)
         vars(self).update(state, _ort_capture=capture, forward=_with_signature_of(state["module"], capture))

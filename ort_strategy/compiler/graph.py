@@ -13,6 +13,7 @@ from ort_strategy.compiler import pipeline
 from ort_strategy.compiler.capture import aot
 from ort_strategy.compiler.capture.function import Runner
 from ort_strategy.compiler.capture.replay import Replay
+from ort_strategy.compiler.capture.watches import inner_uses
 from ort_strategy.compiler.fallbacks import record_fallbacks
 from ort_strategy.compiler.partition import Backward, partition
 from ort_strategy.compiler.saving import save_models
@@ -46,6 +47,7 @@ def compile_graph(
             signature,
             symbols=list(readings(forward.inputs).values()),
             aliases=convention.aliases,
+            inner_uses=inner_uses(forward, signature),
             forward=plans.load(forward, "forward"),
             backward_for=plans.backward_for,
             replay=Replay(module, signature, _obstacle_to_replay(joint)),

@@ -4,7 +4,7 @@ A value may be needed on both sides, so each has up to two forms. In ONNX Runtim
 dtype. In torch it has the dtype and strides that were traced, and shares memory exactly where eager's would.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,12 +26,12 @@ _READS_STORAGE = {aten.as_strided.default, aten.as_strided_scatter.default, aten
 _ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Census:
     """Where the operators of an ATen graph went."""
 
-    ort_nodes: int = 0
-    fallbacks: list[Fallback] = field(default_factory=list)
+    ort_nodes: int
+    fallbacks: list[Fallback]
     """One for each node left in torch."""
 
 
@@ -51,7 +51,8 @@ class _Lowering:
     def __init__(self, graph: Graph, target: Target, refusal: str | None) -> None:
         self._source = graph
         self._g = Builder(target)
-        self._census = Census()
+        self._ort_nodes = 0
+        self._fallbacks: dict[Node, Fallback] = {}
         self._refusal = refusal
         self._storage_matters = _nodes_with_visible_storage(graph)
         self._in_ort: dict[Value, Tensor] = {}
@@ -68,16 +69,16 @@ class _Lowering:
         try:
             self._translate(node)
         except (UnsupportedError, KeptInTorch) as refusal:
-            self._keep(node)
             deliberate = isinstance(refusal, KeptInTorch)
-            self._census.fallbacks.append(Fallback(node.origin.op, str(refusal), node.origin.source, deliberate))
+            self._fallbacks[self._keep(node)] = Fallback(node.origin.op, str(refusal), node.origin.source, deliberate)
         else:
-            self._census.ort_nodes += 1
+            self._ort_nodes += 1
 
     def finish(self) -> tuple[Builder, Census]:
         self._g.graph.outputs = self._for_torch(self._source.outputs)
         self._g.graph.prune()
-        return self._g, self._census
+        fallbacks = [self._fallbacks[node] for node in self._g.graph.nodes if node in self._fallbacks]
+        return self._g, Census(self._ort_nodes, fallbacks)
 
     def _translate(self, node: Node) -> None:
         g = self._g
@@ -123,11 +124,12 @@ class _Lowering:
     def _computing_type(self, traced: TensorType) -> TensorType:
         return replace(traced, dtype=self._g.target.computing_dtype(traced.dtype))
 
-    def _keep(self, node: Node) -> None:
+    def _keep(self, node: Node) -> Node:
         args, kwargs = self._for_torch((node.args, node.kwargs))
         outputs = tuple(map(self._torch_result, node.outputs))
         op = _ANY_STRIDES.get(node.op, node.op)
         self._g.graph.nodes.append(replace(node, op=op, args=args, kwargs=kwargs, outputs=outputs))
+        return self._g.graph.nodes[-1]
 
     def _torch_result(self, item: Any) -> Any:
         if not isinstance(item, Value):

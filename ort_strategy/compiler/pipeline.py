@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ort_strategy.compiler.capture.operators import core_decompositions
+from ort_strategy.compiler.capture.operators import core_decompositions, is_composite
 from ort_strategy.compiler.fusion import fuse_rows
 from ort_strategy.compiler.lowering import Census, lower
 from ort_strategy.compiler.products import use_native_products
 from ort_strategy.compiler.rewrites import attention, cross_entropy, dropout, gradients, projected_loss
+from ort_strategy.compiler.rewrites.subgraphs import with_subgraph
 from ort_strategy.compiler.scheduling import schedule
 from ort_strategy.ir import Graph
 from ort_strategy.options import Options
@@ -51,8 +52,10 @@ class Compiled:
 def overrides(options: Options, target: Target) -> dict[Any, Callable[..., Any]]:
     """What tracing calls in place of an operator. The user's registrations come before the package's."""
     ours = {op: functools.partial(function, options, target) for op, function in SUBSTITUTES.items()}
-    theirs = {op: functools.partial(gradients.with_gradient, op, rule) for op, rule in user_gradients().items()}
-    return {op: function for op, function in ours.items() if op not in user_symbolics()} | theirs
+    table = ours | {op: functools.partial(with_subgraph, f) for op, f in user_symbolics().items() if is_composite(op)}
+    for op, rule in user_gradients().items():
+        table[op] = functools.partial(gradients.with_gradient, op, rule, table.get(op))
+    return table
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

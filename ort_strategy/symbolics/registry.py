@@ -1,9 +1,14 @@
 """Which function lowers which operator."""
 
-from collections.abc import Callable
+import contextlib
+import pickle
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+
+from ort_strategy.errors import ORTWarning
 
 Symbolic: TypeAlias = Callable[..., Any]
 """Takes a `Builder` and the operator's arguments, defaults filled in, and returns its results."""
@@ -13,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _built_in: dict[Any, Symbolic] = {}
 _symbolics: dict[Any, Symbolic] = {}
 _gradients: dict[Any, Callable[..., Any]] = {}
+_TABLES = {"symbolic": _symbolics, "gradient": _gradients}
 _revision = 0
 
 
@@ -83,6 +89,35 @@ def register_gradient(op: Any) -> Callable[[F], F]:
             return grad
     """
     return _registration(_gradients, op)
+
+
+def registrations() -> list[tuple[str, str, bytes]]:
+    """The user's registrations as plain data, to travel in a pickle. Functions go by name, if they have one."""
+    entries = []
+    for kind, table in _TABLES.items():
+        for overload, function in table.items():
+            pickled = b""
+            with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+                pickled = pickle.dumps(function)
+            entries.append((kind, str(overload), pickled))
+    return entries
+
+
+def restore(entries: Iterable[tuple[str, str, bytes]]) -> None:
+    """Register what `registrations` gave in another process, wherever this one has nothing of its own."""
+    for kind, name, pickled in entries:
+        if name in map(str, _TABLES[kind]):
+            continue
+        try:
+            function = pickle.loads(pickled)  # First, since importing its module may define the operator.
+            _set(_TABLES[kind], _named(name), function)
+        except (AttributeError, EOFError, ImportError, ValueError):
+            warnings.warn(
+                f"The {kind} registered for {name} did not reach this process. Define it, and its operator, at the "
+                "top level of a module.",
+                ORTWarning,
+                stacklevel=2,
+            )
 
 
 def overloads_of(op: Any) -> list[Any]:

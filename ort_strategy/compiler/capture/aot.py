@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,13 @@ _TOKENS = (
     descriptors.ForwardTokenAOTOutput,
     descriptors.BackwardTokenAOTOutput,
 )
+
+_tracing = ContextVar("tracing", default=False)
+
+
+def is_tracing() -> bool:
+    """Whether the caller is being traced for ONNX Runtime, as against another backend or exporter."""
+    return _tracing.get()
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,7 @@ def trace(
         stack.enter_context(config.patch(backward_pass_autocast="off"))
         stack.enter_context(compiled_autograd._disable())
         stack.enter_context(overriding(overrides))
+        stack.callback(_tracing.reset, _tracing.set(True))
         try:
             state, captured = _differentiate(stack, module, example_inputs, decompositions)
         except (RestartAnalysis, UnsupportedError):
@@ -140,4 +149,19 @@ def _converted(joint: fx.GraphModule, metadata: ViewAndMutationMeta) -> tuple[Gr
         differentiable=tuple(described.index(tangent.output) for tangent in tangents),
         mutated=tuple(metadata.mutated_inp_runtime_indices),
     )
-    return convert(joint, inputs, [node for node, _ in outputs]), signature
+    returned = [node for node, _ in outputs]
+    backward = _backward_nodes(joint, returned[: signature.results]) if tangents else set()
+    return convert(joint, inputs, returned, backward), signature
+
+
+def _backward_nodes(joint: fx.GraphModule, results: Sequence[Any]) -> set[fx.Node]:
+    """What was traced after forward ended, unless a result needs it. Only forward's nodes are reliably tagged."""
+    backward, needed = set(), set(results)
+    for node in reversed(joint.graph.nodes):
+        if node.meta.get("partitioner_tag") == "is_forward":
+            break
+        if node in needed:
+            needed.update(node.all_input_nodes)
+        else:
+            backward.add(node)
+    return backward

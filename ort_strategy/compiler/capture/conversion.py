@@ -30,7 +30,7 @@ _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
-def convert(module: fx.GraphModule, inputs: Iterable[fx.Node], outputs: Iterable[Any]) -> Graph:
+def convert(module: fx.GraphModule, inputs: Iterable[fx.Node], outputs: Iterable[Any], backward: set[fx.Node]) -> Graph:
     """The part of `module` from `inputs` to `outputs`. Its other placeholders are effect tokens, which are dropped."""
     graph = Graph()
     converted: dict[fx.Node, Any] = dict.fromkeys(module.graph.find_nodes(op="placeholder"))
@@ -51,7 +51,7 @@ def convert(module: fx.GraphModule, inputs: Iterable[fx.Node], outputs: Iterable
         known.update(binds)
         args, kwargs = with_defaults(op, *map_arguments(argument, (tuple(args), node.kwargs)))
         ordered = ordered or bool(binds) or draws_random_numbers(op, args)
-        graph.nodes.append(Node(op, args, kwargs, outputs, _origin(node, op), ordered, binds))
+        graph.nodes.append(Node(op, args, kwargs, outputs, _origin(node, op, node in backward), ordered, binds))
         return results
 
     for node in module.graph.nodes:
@@ -137,7 +137,7 @@ def _hint(size: Any) -> int:
     return int(size.node.expr.xreplace({symbol: hints.get(symbol, 2) for symbol in size.node.expr.free_symbols}))
 
 
-def _origin(node: fx.Node, op: Any) -> Origin:
+def _origin(node: fx.Node, op: Any, backward: bool) -> Origin:
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
     theirs = [frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER)] or frames
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
@@ -145,7 +145,7 @@ def _origin(node: fx.Node, op: Any) -> Origin:
         op=str(op),
         source=f"{theirs[-1]['file']}:{theirs[-1]['line']}" if theirs else "",
         module=_module_name(list(modules.values())[-1][0]) if modules else "",
-        backward=node.meta.get("partitioner_tag") == "is_backward",
+        backward=backward,
         checkpointed=node.meta.get("recompute") in _RECOMPUTED and not _feeds_later_checkpoint(node),
     )
 

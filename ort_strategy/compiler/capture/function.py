@@ -1,7 +1,7 @@
 """The node by which a compiled graph takes part in autograd."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch._functorch._aot_autograd.schemas import TensorAlias
 
 from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.compiler.capture.replay import Replay
+from ort_strategy.compiler.capture.watches import Watch
 from ort_strategy.ledger import active_ledger
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.session import RunError
@@ -23,6 +24,7 @@ class Runner:
     signature: Signature
     symbols: Sequence[Reading]
     aliases: Sequence[int]
+    inner_uses: Mapping[int, tuple[int, ...]]
     forward: Executor
     backward_for: Callable[[tuple[bool, ...]], Executor]
     """The backward plan for when only some of the differentiable results have a gradient."""
@@ -41,14 +43,19 @@ class Runner:
         return self.run(arguments)[0]
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
-        return ORTFunction.apply(self, *arguments)
+        watches: list[Watch] = []
+        results = ORTFunction.apply(self, watches, *arguments)
+        for position, leads_to in self.inner_uses.items():
+            watches.append(Watch.start(results[position], leads_to))
+        return results
 
 
 class ORTFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runner: Runner, *arguments: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, runner: Runner, watches: list[Watch], *arguments: Any) -> tuple[Any, ...]:
         outputs, ctx.bindings = runner.run(arguments)
-        ctx.runner, ctx.ledger, ctx.arguments = runner, active_ledger.get(), runner.replay.remember(arguments)
+        ctx.runner, ctx.watches, ctx.ledger = runner, watches, active_ledger.get()
+        ctx.arguments = runner.replay.remember(arguments)
         results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
@@ -68,10 +75,12 @@ class ORTFunction(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
         runner: Runner = ctx.runner
+        for watch in ctx.watches:
+            watch.check(all_gradients)
         gradients = [all_gradients[position] for position in runner.signature.differentiable]
         arguments = list(ctx.saved_tensors)
         if torch.is_grad_enabled():
-            return None, *runner.replay.differentiable_gradients(ctx.arguments, gradients)
+            return None, None, *runner.replay.differentiable_gradients(ctx.arguments, gradients)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.maybe_clear_saved_tensors()
             ctx.arguments = None
@@ -80,4 +89,4 @@ class ORTFunction(torch.autograd.Function):
         with torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else contextlib.nullcontext():
             results = backward(arguments, ctx.bindings)
         ctx.ledger.count_ort_calls(backward.sessions)
-        return None, *results
+        return None, None, *results

@@ -20,6 +20,11 @@ def is_view(op: Any) -> bool:
     return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
 
 
+def is_composite(op: OpOverload) -> bool:
+    """Whether tracing takes the operator apart before autograd, so that no graph ever shows it."""
+    return op._can_decompose()
+
+
 def has_tag(op: Any, tag: torch.Tag) -> bool:
     return isinstance(op, OpOverload) and tag in op.tags
 
@@ -65,7 +70,7 @@ def overriding(overrides: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[N
     try:
         for op, override in overrides.items():
             # Inference mode skips autograd's keys, but still decomposes a composite operator.
-            composite = [DispatchKey.CompositeImplicitAutograd] if op._can_decompose() else []
+            composite = [DispatchKey.CompositeImplicitAutograd] if is_composite(op) else []
             op.py_kernels.update({key: _kernel(op, key, override) for key in [*_AUTOGRAD_KEYS, *composite]})
             op._dispatch_cache.clear()
         yield

@@ -1,5 +1,6 @@
 """Traces an operator with the gradient that the user registered for it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,14 @@ from torch import Tensor
 
 from ort_strategy.ir.graph import leaves, map_arguments
 
+Function = Callable[..., Any]
 
-def with_gradient(op: Any, rule: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+
+def with_gradient(
+    op: Any, rule: Function, override: Function | None, original: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    """`override` is what would have been traced in place of the operator without `rule`."""
+    original = functools.partial(override, original) if override else original
     tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return original(*args, **kwargs)
@@ -27,7 +34,7 @@ def with_gradient(op: Any, rule: Callable[..., Any], original: Callable[..., Any
             gradients = tuple(leaves([rule(grads if len(grads) > 1 else grads[0], *positional, **keywords)]))
             if len(gradients) != len(tensors):
                 raise TypeError(
-                    f"the gradient registered for {op} gave {len(gradients)} results for {len(tensors)} tensor arguments"
+                    f"the gradient registered for {op} gave {len(gradients)} results for {len(tensors)} tensors"
                 )
             return gradients
 

@@ -1,0 +1,88 @@
+"""What happens to operators and graphs that ONNX Runtime cannot run."""
+
+import inspect
+import warnings
+import zipfile
+
+import onnx
+import pytest
+import torch
+from capture_kit import Net, Pair, products_in_torch, step
+
+from ort_strategy import ORTModule, UnsupportedError
+from ort_strategy.errors import ORTWarning
+from ort_strategy.runtime import executor
+
+
+def spectrum(self, hidden):
+    return torch.fft.fft(hidden).abs()
+
+
+def test_only_the_operator_falls_back_with_one_warning():
+    pair = Pair(Net(spectrum))
+    with pytest.warns(ORTWarning) as caught:
+        pair.check()
+    assert len([warning for warning in caught if "run in torch" in str(warning.message)]) == 1
+    fallback = next(fallback for fallback in pair.report.fallbacks if "fft" in fallback.op)
+    assert fallback.source == f"{__file__}:{inspect.getsourcelines(spectrum)[1] + 1}"
+    assert products_in_torch(lambda: step(pair.ort, torch.randn(5, 4))) == 0
+
+
+def test_strict_names_the_operator_the_reason_and_the_line():
+    with pytest.raises(UnsupportedError, match=r"aten\._fft_r2c\.default: .+ \(.*test_fallback\.py:\d+\)"):
+        ORTModule(Net(spectrum), {"strict": True})(torch.randn(5, 4))
+
+
+def test_random_operators_stay_in_torch_on_purpose_and_draw_as_in_eager():
+    pair = Pair(Net(lambda self, h: h * torch.rand_like(h) + torch.randn(8)), strict=True)
+    x, results = torch.randn(5, 4), []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "These run in torch")
+        for model in (pair.ort, pair.eager):
+            torch.manual_seed(0)
+            results.append(step(model, x))
+    torch.testing.assert_close(*results)
+    assert len(pair.report.fallbacks) == 2
+    assert pair.report.ort_calls
+
+
+def test_a_graph_that_onnx_runtime_refuses_runs_in_torch(monkeypatch):
+    def refuse(*_):
+        raise UnsupportedError("ONNX Runtime refuses it: out of order")
+
+    monkeypatch.setattr(executor, "Session", refuse)
+    pair = Pair(Net(lambda self, h: torch.nn.functional.dropout(h, 0.5)))
+    x = torch.randn(50, 4)
+    with pytest.warns(ORTWarning, match="out of order"):
+        (output,), gradients = step(pair.ort, x)
+    assert pair.report.ort_calls == 0
+    # The loss is a square, so this holds for the last layer only if backward used forward's mask.
+    last = pair.model.last
+    torch.testing.assert_close((last.weight * gradients[2]).sum() + (last.bias * gradients[3]).sum(), 2 * output.square().mean())
+
+
+def test_sizes_that_depend_on_data():
+    pair = Pair(Net(lambda self, h: h[h.sum(1) > 0].cos()))
+    pair.ort = torch.compile(pair.model, backend="ort", fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ORTWarning)
+        for _ in range(3):
+            pair.check(torch.randn(30, 4))
+    assert pair.report.exports == 1
+
+
+@pytest.mark.parametrize("name", ["graphs", "graphs.zip"])
+def test_save_onnx_writes_valid_graphs_with_the_modules_names(tmp_path, name):
+    Pair(Net(), save_onnx=tmp_path / name).check()
+    folder = zipfile.Path(tmp_path / name) if name.endswith(".zip") else tmp_path / name
+    models = {path.name.rpartition("_")[2]: onnx.load_from_string(path.read_bytes()) for path in folder.iterdir()}
+    assert set(models) == {"forward.onnx", "backward.onnx"}
+    for model in models.values():
+        onnx.checker.check_model(model)
+        assert {"first", "last"} <= {node.name.partition("/")[0] for node in model.graph.node}
+
+
+def test_save_onnx_says_where_it_cannot_write(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(Exception, match="save_onnx cannot write to"):
+        ORTModule(Net(), {"save_onnx": tmp_path / "file" / "graphs"})(torch.randn(5, 4))
