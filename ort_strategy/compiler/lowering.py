@@ -17,7 +17,7 @@ from ort_strategy.ir.graph import leaves
 from ort_strategy.ledger import Fallback
 from ort_strategy.runtime.target import Target
 from ort_strategy.symbolics import Builder, KeptInTorch, Tensor, symbolic_for
-from ort_strategy.symbolics.random import SEED
+from ort_strategy.symbolics.random import DROPOUT_MASK, SEED
 
 aten = torch.ops.aten
 
@@ -82,7 +82,7 @@ class _Lowering:
 
     def _translate(self, node: Node) -> None:
         g = self._g
-        if self._refusal:
+        if self._refusal and node.op is not DROPOUT_MASK:  # torch cannot draw the same mask.
             raise UnsupportedError(self._refusal)
         if node.ordered:
             raise KeptInTorch("it draws from torch's generator, checks a condition, or has another effect")
@@ -154,6 +154,8 @@ class _Lowering:
                 assert value.node is not None
                 if is_view(value.op):
                     self._view_in_torch(value, value.node)
+                elif not value.node.inputs:
+                    self._keep(value.node)  # torch makes it without waiting for a session.
                 else:
                     self._in_torch[value] = self._hand_over(value)
         return map_arguments(lambda item: self._in_torch[item] if isinstance(item, Value) else item, arguments)

@@ -103,7 +103,7 @@ def test_observing_a_result_that_the_graph_also_uses_is_refused():
     with pytest.raises(UnsupportedError, match="exclude"):
         head.sum().backward()
 
-    head, _, hidden = model(x)
+    head, *_ = model(x)
     head.retain_grad()
     (head * 2).sum().backward()
     assert head.grad.eq(2).all()

@@ -12,6 +12,7 @@ from capture_kit import Net, Pair, products_in_torch, step
 from ort_strategy import ORTModule, UnsupportedError
 from ort_strategy.errors import ORTWarning
 from ort_strategy.runtime import executor
+from ort_strategy.runtime.session import Session
 
 
 def spectrum(self, hidden):
@@ -47,15 +48,17 @@ def test_random_operators_stay_in_torch_on_purpose_and_draw_as_in_eager():
 
 
 def test_a_graph_that_onnx_runtime_refuses_runs_in_torch(monkeypatch):
-    def refuse(*_):
-        raise UnsupportedError("ONNX Runtime refuses it: out of order")
+    def refuse(model, *settings):
+        if b"Gemm" in model or b"Product" in model:
+            raise UnsupportedError("ONNX Runtime refuses it: out of order")
+        return Session(model, *settings)
 
     monkeypatch.setattr(executor, "Session", refuse)
     pair = Pair(Net(lambda self, h: torch.nn.functional.dropout(h, 0.5)))
     x = torch.randn(50, 4)
     with pytest.warns(ORTWarning, match="out of order"):
         (output,), gradients = step(pair.ort, x)
-    assert pair.report.ort_calls == 0
+    assert products_in_torch(lambda: pair.ort(x)) == 2
     # The loss is a square, so this holds for the last layer only if backward used forward's mask.
     last = pair.model.last
     torch.testing.assert_close((last.weight * gradients[2]).sum() + (last.bias * gradients[3]).sum(), 2 * output.square().mean())

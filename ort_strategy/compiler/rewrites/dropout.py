@@ -20,9 +20,10 @@ def dropout(
         # Backward draws the same mask again from the seed, so none is stored.
         mask = DROPOUT_MASK(SEED(), x.shape, p)
     elif x.device.type == "cpu":
-        # Eager's own draw. It depends on no value, so it runs before the session and does not split it.
-        mask = torch.empty_strided(x.shape, torch.empty_like(x).stride(), dtype=torch.bool, device=x.device)
-        mask = mask.bernoulli_(1 - p)
+        # Eager's own draw, in the order of memory. It depends on no value, so it does not split the session.
+        order = torch.empty_like(x).dim_order()
+        mask = torch.empty([x.shape[dim] for dim in order], dtype=torch.bool, device=x.device).bernoulli_(1 - p)
+        mask = mask.permute([order.index(dim) for dim in range(x.dim())])
     else:
         return original(x, p, train)
     return x * (mask.to(x.dtype) / (1 - p))
