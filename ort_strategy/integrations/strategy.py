@@ -45,7 +45,7 @@ class ORTStrategy(DeferredStrategy, Strategy):
         super().teardown()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.wrapping.step():
+        with self.wrapping.step(training=True):
             return super().training_step(*args, **kwargs)
 
     def backward(self, *args: Any, **kwargs: Any) -> Tensor:

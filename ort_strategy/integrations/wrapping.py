@@ -4,20 +4,30 @@ import inspect
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 
+from ort_strategy.compiler.capture.methods import captured_method
 from ort_strategy.compiler.capture.opaque import keep_in_python
 from ort_strategy.compiler.capture.progress import announce_exports
 from ort_strategy.compiler.capture.tree import CapturedTree
-from ort_strategy.errors import ORTWarning
+from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES
 from ort_strategy.ledger import ledger_of
 from ort_strategy.options import Options
 
+_LIGHTNING = tuple(f"{package}." for package in (*TRAINER_PACKAGES, *FABRIC_PACKAGES))
+_BOOKKEEPING = {
+    "LightningModule": (
+        *("log", "log_dict", "print", "all_gather", "optimizers", "lr_schedulers"),
+        *("manual_backward", "clip_gradients", "toggle_optimizer", "untoggle_optimizer"),
+    ),
+    "core.optimizer.LightningOptimizer": ("step",),
+}
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -29,45 +39,76 @@ class Wrapping:
     """
 
     def __init__(self, module: Any, options: Options) -> None:
+        if (device := module.trainer.strategy.root_device.type) not in ("cpu", "cuda"):
+            raise UnsupportedError(f'ONNX Runtime cannot train on {device!r} devices. Pass accelerator="cpu".')
         self.module = module
         self.options = options
-        self._in_step = False
+        self._step: ExitStack | None = None
+        self._training = False
+        self._calls_forward = _calls_own_forward(type(module))
         _drop_torch_compile(module)
         keep_bookkeeping_in_python()
-        self._tree = CapturedTree(module, options, leave_out=is_metric, look_through=self._runs_in_python)
+        self._tree = self._capture(options)
         announce_exports(ledger_of(module), module.print)
 
-    def begin_step(self) -> None:
+    def begin_step(self, training: bool = False) -> None:
+        self.end_step()
         self._tree.refresh()  # A hook may have replaced a child.
-        self._in_step = True
+        self._step, self._training = ExitStack(), training
+        if training and self.options.capture == "step":
+            self._step.enter_context(captured_method(self._tree, "training_step"))
+        elif self._calls_forward:
+            self._step.enter_context(captured_method(self._tree, "forward"))
 
     def end_step(self) -> None:
-        self._in_step = False
+        if self._step is not None:
+            self._step.close()
+        self._step = None
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def step(self, training: bool = False) -> Iterator[None]:
         """A step, or a backward pass: activation checkpointing calls modules there too."""
-        if self._in_step:
+        if self._step is not None:
             yield
             return
-        self.begin_step()
+        self.begin_step(training)
         try:
             yield
         finally:
             self.end_step()
 
+    @contextmanager
+    def aside(self, options: Options | None) -> Iterator[None]:
+        """An extra training step, with other options or, for `None`, in plain torch."""
+        tree, interrupted, training = self._tree, self._step is not None, self._training
+        self.end_step()
+        try:
+            if options is None:
+                yield
+            else:
+                with self._capture(options) as self._tree, self.step(training=True):
+                    yield
+        finally:
+            self._tree = tree
+            if interrupted:
+                self.begin_step(training)
+
     def undo(self) -> None:
+        self.end_step()
         self._tree.restore()
         announce_exports(ledger_of(self.module), None)
 
+    def _capture(self, options: Options) -> CapturedTree:
+        return CapturedTree(self.module, options, leave_out=is_metric, look_through=self._runs_in_python)
+
     def _runs_in_python(self, module: nn.Module) -> bool:
-        return not self._in_step or is_redirected(module)
+        return self._step is None or is_redirected(module)
 
 
 def is_redirected(module: nn.Module) -> bool:
     """To get a step past DDP's hooks, Lightning calls the model with the step in the place of `forward`."""
     forward = vars(module).get("forward")
-    return isinstance(forward, FunctionType) and forward.__module__.startswith((*TRAINER_PACKAGES, *FABRIC_PACKAGES))
+    return isinstance(forward, FunctionType) and forward.__module__.startswith(_LIGHTNING)
 
 
 def is_metric(module: nn.Module) -> bool:
@@ -79,8 +120,16 @@ def is_metric(module: nn.Module) -> bool:
 def keep_bookkeeping_in_python() -> None:
     """Let captured code log. Tracing `self.log` would tie a graph to the state of the whole Trainer."""
     for package in filter(None, map(sys.modules.get, TRAINER_PACKAGES)):
-        for method in ("log", "log_dict", "print"):
-            keep_in_python(getattr(package.LightningModule, method))
+        for owner, methods in _BOOKKEEPING.items():
+            for method in methods:
+                keep_in_python(getattr(attrgetter(owner)(package), method))
+
+
+def _calls_own_forward(module_type: type) -> bool:
+    """`self.forward(x)`, unlike `self(x)`, is no call of a module: each layer under it would be a graph of its own."""
+    classes = [base for base in module_type.__mro__ if not base.__module__.startswith(("torch.", *_LIGHTNING))]
+    methods = [member for base in classes for name, member in vars(base).items() if name != "forward"]
+    return any(isinstance(method, FunctionType) and "forward" in method.__code__.co_names for method in methods)
 
 
 def _drop_torch_compile(module: Any) -> None:
