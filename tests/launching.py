@@ -11,6 +11,7 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 SCRIPTS = TESTS / "integrations" / "scripts"
 EXAMPLES = TESTS.parent / "examples"
+ACCELERATE_LAUNCH = ("-m", "accelerate.commands.launch")
 TIMEOUT = 600
 
 
