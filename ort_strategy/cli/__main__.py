@@ -1,0 +1,3 @@
+from ort_strategy.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,32 @@
+"""The process that `bench` starts: it runs the user's script with an instrumented `Trainer`."""
+
+import json
+import runpy
+import sys
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ort_strategy.integrations.autoload import TRAINER_PACKAGES, when_imported
+from ort_strategy.integrations.timing import Measurement, instrument
+
+
+def main() -> None:
+    side, steps, result, *sys.argv = sys.argv[1:]
+
+    def finish(measurement: Measurement) -> None:
+        Path(result).write_text(json.dumps(asdict(measurement)))
+        sys.exit()  # What follows `fit` would test or save a model that has hardly been trained.
+
+    hook = partial(instrument, use_ort=side == "ort", steps=int(steps), scratch=Path(result).parent, finish=finish)
+    for package in TRAINER_PACKAGES:
+        when_imported(package, hook)
+    torch.manual_seed(0)  # Both sides get the same batches, even if the script sets no seed.
+    sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
