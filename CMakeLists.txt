@@ -55,6 +55,11 @@ endfunction()
 add_native_library(cpu_probe csrc/probe/cpu_probe.cpp)
 add_kernels(portable)
 
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_native_library(cuda_interop csrc/cuda/interop.cpp csrc/cuda/symbols.cpp)
+  target_link_libraries(cuda_interop PRIVATE ${CMAKE_DL_LIBS})
+endif()
+
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)
 if(TARGETS_X86_64)

@@ -2,9 +2,6 @@
 
 import os
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
 import pytest
 import torch
 from onnx import helper
@@ -12,6 +9,7 @@ from onnx import helper
 import ort_strategy
 from ort_strategy.ir import NATIVE_DOMAIN
 from ort_strategy.runtime.native import usable_libraries
+from ort_strategy.runtime.ort import onnxruntime
 
 # .ci/sanitize names a folder whose lib/ is to be found before the installed one.
 if folder := os.environ.get("KERNELS_UNDER_TEST"):

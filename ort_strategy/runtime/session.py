@@ -7,14 +7,13 @@ from collections.abc import Iterable
 
 import onnx
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import NATIVE_DOMAIN
+from ort_strategy.runtime.exchange import to_ort, to_torch
 from ort_strategy.runtime.ort import bindings, onnxruntime, share_arena
+from ort_strategy.runtime.providers import CUDA, FATAL_ONLY, CudaProvider, Provider
 from ort_strategy.runtime.target import Target
-
-_FATAL_ONLY = 4  # Failures reach the user as exceptions, so ONNX Runtime need not print them as well.
 
 _SETTINGS = {
     "session.use_env_allocators": "1",
@@ -32,49 +31,44 @@ class RunError(RuntimeError):
 
 
 class Session:
-    """Outputs come from ONNX Runtime's arena, and return to it when torch lets go of them."""
+    """Outputs come from ONNX Runtime's allocator, and return to it when torch lets go of them."""
 
     def __init__(self, model: bytes, target: Target, threads: int) -> None:
         """Raises `UnsupportedError` if ONNX Runtime refuses the model."""
         self.threads = threads
+        provider = CudaProvider(target.device.index, target.tf32) if target.provider == CUDA else Provider()
         flushing = _denormals_are_flushed()
         try:
-            self._session = onnxruntime.InferenceSession(
-                _told_of_threads(model, threads), _options(target, threads), [target.provider], enable_fallback=False
-            )
+            self._session = provider.load(_told_of_threads(model, threads), _options(target, threads))
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # Its exceptions have no common base.
             raise UnsupportedError(f"ONNX Runtime refuses it: {_gist(error)}") from error
         finally:
             # The first session of a process resets this for the calling thread.
             if _denormals_are_flushed() != flushing:
                 torch.set_flush_denormal(flushing)
-        self._run = self._session._sess.run_with_ortvaluevector
-        self._inputs = [argument.name for argument in self._session.get_inputs()]
-        self._outputs = [argument.name for argument in self._session.get_outputs()]
-        self._devices = [bindings.OrtDevice(bindings.OrtDevice.cpu(), bindings.OrtDevice.default_memory(), 0)] * len(
-            self._outputs
-        )
-        self._run_options = onnxruntime.RunOptions()
-        self._run_options.log_severity_level = _FATAL_ONLY
+        self._run = provider.ordered(self._session.run_with_ortvaluevector)
+        self._inputs = [argument.name for argument in self._session.inputs_meta]
+        self._outputs = [argument.name for argument in self._session.outputs_meta]
+        self._devices = [provider.memory] * len(self._outputs)
+        self._run_options = provider.run_options
         _live.add(self)
 
     def run(self, inputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        feeds, fetches = bindings.OrtValueVector(), bindings.OrtValueVector()
-        for tensor in inputs:
-            # DLPack would refuse strides, and silently drop torch's lazy negation.
-            feeds.push_back(to_dlpack(tensor.resolve_neg().contiguous()))
+        feeds, fetches = to_ort(inputs), bindings.OrtValueVector()
         try:
             self._run(self._run_options, self._inputs, feeds, self._outputs, fetches, self._devices)
         except Exception as error:
             raise _as_torch_would_raise(error) from None
-        return fetches.to_dlpacks(from_dlpack)
+        return to_torch(fetches)
 
 
 def _options(target: Target, threads: int) -> onnxruntime.SessionOptions:
     share_arena()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     # The graph arrives fused and ordered for memory, and several of ONNX Runtime's own rewrites change results.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
@@ -105,6 +99,8 @@ def _gist(error: Exception) -> str:
 
 
 def _as_torch_would_raise(error: Exception) -> Exception:
+    if isinstance(error, torch.OutOfMemoryError):
+        return error
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("Failed to allocate", "bad_alloc")):
         # Batch-size finders look for these words.
         return RuntimeError(f"DefaultCPUAllocator: can't allocate memory: {_gist(error)}")

@@ -1,0 +1,29 @@
+"""Hands tensors between torch and ONNX Runtime without copying them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from ort_strategy.runtime.ort import IS_TRAINING_BUILD, bindings
+
+
+def to_ort(tensors: Iterable[torch.Tensor]) -> Any:
+    values = bindings.OrtValueVector()
+    for tensor in tensors:
+        # DLPack would refuse strides, and silently drop torch's lazy negation.
+        tensor = tensor.resolve_neg().contiguous()
+        if IS_TRAINING_BUILD and tensor.dtype == torch.bool:
+            # That build is older than DLPack's type for booleans.
+            values.push_back(to_dlpack(tensor.view(torch.uint8)), True)
+        else:
+            values.push_back(to_dlpack(tensor))
+    return values
+
+
+def to_torch(values: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = values.to_dlpacks(from_dlpack)
+    for position in values.bool_tensor_indices() if IS_TRAINING_BUILD else ():
+        tensors[position] = tensors[position].view(torch.bool)
+    return tensors
