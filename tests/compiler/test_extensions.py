@@ -149,7 +149,10 @@ class HalveAndReverse(torch.autograd.Function):
 # `halve` has no symbolic, so under `strict` these pass only if the subgraph replaces it.
 @pytest.mark.parametrize(
     "between",
-    [lambda self, h: torch.mul(*mix([[h, h.sin()], h.cos()], gain=0.25)), lambda self, h: HalveAndReverse.apply(h, 3.0)],
+    [
+        lambda self, h: torch.mul(*mix([[h, h.sin()], h.cos()], gain=0.25)),
+        lambda self, h: HalveAndReverse.apply(h, 3.0),
+    ],
     ids=["nested lists", "autograd.Function"],
 )
 def test_symbolic_override(between):

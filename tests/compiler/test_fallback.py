@@ -61,7 +61,9 @@ def test_a_graph_that_onnx_runtime_refuses_runs_in_torch(monkeypatch):
     assert products_in_torch(lambda: pair.ort(x)) == 2
     # The loss is a square, so this holds for the last layer only if backward used forward's mask.
     last = pair.model.last
-    torch.testing.assert_close((last.weight * gradients[2]).sum() + (last.bias * gradients[3]).sum(), 2 * output.square().mean())
+    torch.testing.assert_close(
+        (last.weight * gradients[2]).sum() + (last.bias * gradients[3]).sum(), 2 * output.square().mean()
+    )
 
 
 def test_sizes_that_depend_on_data():

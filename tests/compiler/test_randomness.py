@@ -41,7 +41,10 @@ def test_recomputation_uses_forwards_masks(reentrant):
     def block(hidden):
         return F.dropout(F.dropout(hidden).sin()).square()
 
-    plain, recomputed = Net(lambda self, h: block(h)), Net(lambda self, h: checkpoint(block, h, use_reentrant=reentrant))
+    plain, recomputed = (
+        Net(lambda self, h: block(h)),
+        Net(lambda self, h: checkpoint(block, h, use_reentrant=reentrant)),
+    )
     recomputed.load_state_dict(plain.state_dict())
     x, results = torch.randn(50, 4), []
     for model in map(ORTModule, (plain, recomputed)):

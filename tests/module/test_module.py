@@ -124,7 +124,9 @@ def test_nested_inputs_and_outputs_keep_their_types():
     class Nested(Net):
         def forward(self, batch, box, packed, nothing=None):
             y = super().forward(batch["points"][0].x + box.value)
-            return {"box": Box(y, box.label), "rest": (Point(y.sin(), nothing), [3])}, packed._replace(data=packed.data * 2)
+            return {"box": Box(y, box.label), "rest": (Point(y.sin(), nothing), [3])}, packed._replace(
+                data=packed.data * 2
+            )
 
     pair = Pair(Nested())
     args = {"points": [Point(torch.randn(5, 4), 1)]}, Box(torch.randn(5, 4), "label"), pack_sequence([torch.ones(2, 3)])

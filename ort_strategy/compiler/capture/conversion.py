@@ -2,13 +2,14 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch._higher_order_ops.effects import with_effects
 from torch._ops import OperatorBase
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -30,14 +31,16 @@ _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 
 
-def convert(module: fx.GraphModule, inputs: Iterable[fx.Node], outputs: Iterable[Any], backward: set[fx.Node]) -> Graph:
+def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable[Any], backward: set[fx.Node]) -> Graph:
     """The part of `module` from `inputs` to `outputs`. Its other placeholders are effect tokens, which are dropped."""
     graph = Graph()
     converted: dict[fx.Node, Any] = dict.fromkeys(module.graph.find_nodes(op="placeholder"))
     for node in inputs:
         converted[node] = _describe(node.meta.get("val"))
         graph.inputs.append(converted[node])
-    known = set(readings(graph.inputs))
+    # An incoming gradient may have a size that only forward finds out.
+    given = [converted[node] for node in inputs if not isinstance(node.meta.get("desc"), TangentAOTInput)]
+    known = set(readings(given))
 
     def argument(item: Any) -> Any:
         return (
