@@ -84,6 +84,8 @@ class _Lowering:
         g = self._g
         if self._refusal and node.op is not DROPOUT_MASK:  # torch cannot draw the same mask.
             raise UnsupportedError(self._refusal)
+        if node.binds:
+            raise KeptInTorch("it gives a size or a number that depends on the data")
         if node.ordered:
             raise KeptInTorch("it draws from torch's generator, checks a condition, or has another effect")
         if node in self._storage_matters:
@@ -93,6 +95,9 @@ class _Lowering:
         placement.check_tensors(node, g.target)
         args, kwargs = map_arguments(self._for_ort, (node.args, node.kwargs))
         g.results = [self._computing_type(item.type) if isinstance(item, Value) else None for item in node.outputs]
+        g.traced_dtypes = {self._in_ort[value]: value.type.dtype for value in node.inputs}
+        if all(result and 0 in result.shape for result in g.results):
+            symbolic = _nothing
         start = len(g.graph.nodes)
         try:
             returned = list(leaves([symbolic(g, *args, **kwargs)]))
@@ -144,7 +149,7 @@ class _Lowering:
                 # Sessions take contiguous tensors, and in this order it is one.
                 physical = TensorType(tensor.dtype, tuple(tensor.shape[dim] for dim in order), tensor.type.device)
                 (tensor,) = self._g.add(aten.permute.default, [tensor, list(order)], [physical], {})
-                tensor = tensor.permute(map(order.index, range(len(order))))
+                tensor = tensor.unpermute(order)
             self._in_ort[item] = tensor.to(self._g.target.computing_dtype(tensor.dtype))
         return self._in_ort[item] if isinstance(item, Value) else item
 
@@ -190,6 +195,11 @@ class _Lowering:
         if (traced.shape, tuple(strides), offset) == (base.shape, base.type.strides, 0):
             return base
         return self._g.add(aten.as_strided.default, [base, list(traced.shape), list(strides), offset], [traced], {})[0]
+
+
+def _nothing(g: Builder, *_: Any, **__: Any) -> list[Tensor]:
+    """Stands in for any symbolic whose results are empty."""
+    return [g.full(result.shape, 0, result.dtype) for result in g.results]
 
 
 def _nodes_with_visible_storage(graph: Graph) -> set[Node]:

@@ -23,6 +23,59 @@ def threshold_backward(g: Builder, grad: Tensor, x: Tensor, threshold: Scalar) -
     return g.where(x <= threshold, 0, grad)
 
 
+@built_in(aten.hardtanh_backward.default)
+def hardtanh_backward(g: Builder, grad: Tensor, x: Tensor, low: Scalar, high: Scalar) -> Tensor:
+    return g.where((x <= low) | (x >= high), 0, grad)
+
+
+@built_in(aten.leaky_relu.default)
+def leaky_relu(g: Builder, x: Tensor, slope: Scalar) -> Tensor:
+    return g.where(x > 0, x, x * slope)
+
+
+@built_in(aten.leaky_relu_backward.default)
+def leaky_relu_backward(g: Builder, grad: Tensor, x: Tensor, slope: Scalar, is_result: bool) -> Tensor:
+    return g.where(x > 0, grad, grad * slope)
+
+
+@built_in(aten.elu.default)
+def elu(g: Builder, x: Tensor, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Tensor:
+    return g.where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
+
+
+@built_in(aten.elu_backward.default)
+def elu_backward(
+    g: Builder, grad: Tensor, alpha: Scalar, scale: Scalar, input_scale: Scalar, is_result: bool, x: Tensor
+) -> Tensor:
+    below = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
+    return grad * g.where(x <= 0, below * input_scale, scale)
+
+
+@built_in(aten.hardsigmoid.default)
+def hardsigmoid(g: Builder, x: Tensor) -> Tensor:
+    return (x + 3).maximum(0).minimum(6) / 6
+
+
+@built_in(aten.hardswish.default)
+def hardswish(g: Builder, x: Tensor) -> Tensor:
+    return x * hardsigmoid(g, x)
+
+
+@built_in(aten.hardswish_backward.default)
+def hardswish_backward(g: Builder, grad: Tensor, x: Tensor) -> Tensor:
+    return g.where(x <= -3, 0, g.where(x >= 3, grad, grad * (x / 3 + 0.5)))
+
+
+@built_in(aten.softplus.default)
+def softplus(g: Builder, x: Tensor, beta: Scalar, threshold: Scalar) -> Tensor:
+    return g.where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
+
+
+@built_in(aten.softplus_backward.default)
+def softplus_backward(g: Builder, grad: Tensor, x: Tensor, beta: Scalar, threshold: Scalar) -> Tensor:
+    return g.where(x * beta > threshold, grad, grad * (x * beta).sigmoid())
+
+
 @built_in(aten.tanh_backward.default)
 def tanh_backward(g: Builder, grad: Tensor, y: Tensor) -> Tensor:
     return grad * (1 - y * y)

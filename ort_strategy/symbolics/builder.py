@@ -30,6 +30,8 @@ class Builder:
         self.origin = Origin()
         self.results: Sequence[Any] = ()
         """The types that torch traced for the results of the operator being lowered."""
+        self.traced_dtypes: dict[Tensor, torch.dtype] = {}
+        """The dtypes that its arguments have in torch. A half arrives in the dtype it is computed in."""
         self._known: dict[Hashable, Tensor] = {}
 
     @property

@@ -7,7 +7,7 @@ import torch
 from ort_strategy.ir import Size
 from ort_strategy.symbolics.builder import Builder
 from ort_strategy.symbolics.registry import built_in
-from ort_strategy.symbolics.tensor import Scalar, Tensor
+from ort_strategy.symbolics.tensor import Operand, Scalar, Tensor
 
 aten = torch.ops.aten
 
@@ -26,9 +26,9 @@ def arange(g: Builder, *bounds: Scalar, **_: Any) -> Tensor:
     return positions if (start, step) == (0, 1) else positions * step + start
 
 
-@built_in(aten.full.default, aten.full_like)
-def full(g: Builder, like: Any, value: Scalar, **_: Any) -> Tensor:
-    return g.full(g.result.shape, value, g.result.dtype)
+@built_in(aten.full.default, aten.full_like, aten.fill.Scalar, aten.fill.Tensor)
+def full(g: Builder, like: Any, value: Operand, **_: Any) -> Tensor:
+    return g.tensor(value, g.result.dtype).expand(g.result.shape)
 
 
 @built_in(aten.scalar_tensor)

@@ -1,10 +1,13 @@
-"""The negative log-likelihood loss and its gradient."""
+"""Losses that must refuse what torch refuses, or that are too common to decompose, and their gradients."""
+
+from typing import Any
 
 import torch
 
 from ort_strategy.ir import Size
+from ort_strategy.symbolics.arithmetic import promoting
 from ort_strategy.symbolics.builder import Builder
-from ort_strategy.symbolics.indexing import from_zero
+from ort_strategy.symbolics.checks import failing_if, from_zero
 from ort_strategy.symbolics.registry import built_in
 from ort_strategy.symbolics.tensor import Tensor
 
@@ -51,3 +54,38 @@ def nll_loss_backward(
     grad = grad.reshape(labels.shape) if reduction == NO_REDUCTION else grad
     slopes = g.where(counts, -weights * (grad / total_weight if reduction == MEAN else grad), 0)
     return g.op("ScatterElements", g.full(scores.shape, 0, grad.dtype), labels, slopes, axis=-1, shape=scores.shape)
+
+
+_CLASSES_LAST = (0, 2, 3, 1)
+
+
+@built_in(aten.nll_loss2d_forward.default)
+def nll_loss2d(g: Builder, scores: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return nll_loss(g, scores.permute(_CLASSES_LAST), *rest)
+
+
+@built_in(aten.nll_loss2d_backward.default)
+def nll_loss2d_backward(g: Builder, grad: Tensor, scores: Tensor, *rest: Any) -> Tensor:
+    return nll_loss_backward(g, grad, scores.permute(_CLASSES_LAST), *rest).unpermute(_CLASSES_LAST)
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses.mean() if reduction == MEAN else losses.sum() if reduction == SUM else losses
+
+
+@promoting(aten.mse_loss.default, operands=2)
+def mse_loss(g: Builder, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return _reduced((x - target) * (x - target), reduction)
+
+
+@promoting(aten.mse_loss_backward.default, operands=3)
+def mse_loss_backward(g: Builder, grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return (x - target) * (2 * grad / x.count() if reduction == MEAN else 2 * grad)
+
+
+@built_in(aten.binary_cross_entropy.default)
+def binary_cross_entropy(g: Builder, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int) -> Tensor:
+    target = target.reshape(x.shape)
+    losses = (target - 1) * (-x).log1p().maximum(-100) - target * x.log().maximum(-100)
+    are_probabilities = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    return failing_if(g, ~are_probabilities, _reduced(losses if weight is None else losses * weight, reduction))

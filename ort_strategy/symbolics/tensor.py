@@ -1,5 +1,6 @@
 """The tensors that symbolics compute with. Their methods add primitives to the graph being lowered."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
@@ -67,6 +68,11 @@ class Tensor(Value):
         """The number of elements that a reduction over `dims` combines."""
         return numel([self.shape[dim] for dim in self.dims(dims)])
 
+    def is_full_of(self, number: float) -> bool:
+        """Whether every element is known now to be `number`."""
+        base = layout_of(self).base
+        return base.node is not None and base.op is Prim.SCALAR and base.node.kwargs["value"] == number
+
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no value while its graph is built: use `g.where`")
 
@@ -108,6 +114,9 @@ class Tensor(Value):
         dim %= self.rank + 1
         return self.reshape((*self.shape[:dim], 1, *self.shape[dim:]))
 
+    def at_least_1d(self) -> "Tensor":
+        return self.reshape(self.shape or (1,))
+
     def permute(self, dims: Iterable[int]) -> "Tensor":
         order = tuple(map(self.dim, dims))
         if order == tuple(range(self.rank)):
@@ -115,6 +124,10 @@ class Tensor(Value):
         if self.node and self.op is Prim.PERMUTE:
             return self.node.args[0].permute([self.node.kwargs["order"][dim] for dim in order])
         return self.g.primitive(Prim.PERMUTE, [self], self.dtype, [self.shape[dim] for dim in order], order=order)
+
+    def unpermute(self, dims: Sequence[int]) -> "Tensor":
+        """Undoes `permute(dims)`."""
+        return self.permute(map(dims.index, range(self.rank)))
 
     def transpose(self, first: int = -2, second: int = -1) -> "Tensor":
         swap = {self.dim(first): self.dim(second), self.dim(second): self.dim(first)}
@@ -136,21 +149,37 @@ class Tensor(Value):
 
     def sum(self, dims: Dims = None) -> "Tensor":
         """The sum over `dims`, which are kept with size 1."""
-        return self._reduce(Prim.SUM, dims)
+        return self._reduce(Prim.SUM, dims, of_nothing=0)
 
     def max(self, dims: Dims = None) -> "Tensor":
         """The maximum over `dims`, which are kept with size 1."""
-        return self._reduce(Prim.MAX, dims)
+        if self.dtype == torch.bool:
+            return self.any(dims)
+        return self._reduce(Prim.MAX, dims, of_nothing=-math.inf)
+
+    def min(self, dims: Dims = None) -> "Tensor":
+        """The minimum over `dims`, which are kept with size 1."""
+        return self._in_reverse_order().max(dims)._in_reverse_order()
+
+    def any(self, dims: Dims = None) -> "Tensor":
+        """Whether anything is not zero over `dims`, which are kept with size 1."""
+        return self.to(torch.bool).to(torch.float32).sum(dims) > 0
 
     def mean(self, dims: Dims = None) -> "Tensor":
         """The mean over `dims`, which are kept with size 1."""
         return self.sum(dims) / self.count(dims)
 
-    def _reduce(self, prim: Prim, dims: Dims) -> "Tensor":
+    def _in_reverse_order(self) -> "Tensor":
+        # The least integer has no negative.
+        return -self if self.dtype.is_floating_point else ~self if self.dtype == torch.bool else -1 - self
+
+    def _reduce(self, prim: Prim, dims: Dims, of_nothing: float) -> "Tensor":
         reduced = tuple(dim for dim in self.dims(dims) if self.shape[dim] != 1)
         if not reduced:
             return self
         shape = [1 if dim in reduced else size for dim, size in enumerate(self.shape)]
+        if 0 in self.shape:
+            return self.g.full(shape, of_nothing, self.dtype)
         return self.g.primitive(prim, [self], self.dtype, shape, dims=reduced)
 
     def __matmul__(self, other: "Tensor") -> "Tensor":

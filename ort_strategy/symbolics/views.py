@@ -7,10 +7,10 @@ import sympy
 import torch
 
 from ort_strategy.ir import Size
-from ort_strategy.ir.types import plain
 from ort_strategy.symbolics.builder import Builder
 from ort_strategy.symbolics.creation import iota
 from ort_strategy.symbolics.registry import built_in
+from ort_strategy.symbolics.scattering import put_slices
 from ort_strategy.symbolics.tensor import Scalar, Tensor
 
 aten = torch.ops.aten
@@ -30,7 +30,7 @@ def lift_fresh_copy(g: Builder, x: Tensor | torch.Tensor) -> Tensor:
 
 @built_in(aten.copy.default)
 def copy(g: Builder, destination: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
-    return source.expand(destination.shape)
+    return source.reshape(source.shape[max(source.rank - destination.rank, 0) :]).expand(destination.shape)
 
 
 @built_in(aten.expand)
@@ -90,19 +90,15 @@ def cat(g: Builder, tensors: Sequence[Tensor], dim: int) -> Tensor:
     return g.concat([x.to(g.result.dtype) for x in tensors if x.rank == len(g.result.shape)], dim)
 
 
+@built_in(aten.stack.default)
+def stack(g: Builder, tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return cat(g, [x.unsqueeze(dim) for x in tensors], dim)
+
+
 def pad(g: Builder, x: Tensor, dim: int, before: Size, after: Size, value: Scalar = 0) -> Tensor:
     dim = x.dim(dim)
     margins = [g.full((*x.shape[:dim], length, *x.shape[dim + 1 :]), value, x.dtype) for length in (before, after)]
     return g.concat([margins[0], x, margins[1]], dim)
-
-
-@built_in(aten.constant_pad_nd)
-def constant_pad(g: Builder, x: Tensor, margins: Sequence[Size], value: Scalar) -> Tensor:
-    for dim, before, after in zip(reversed(range(x.rank)), margins[::2], margins[1::2], strict=False):
-        added_before, added_after = (plain(sympy.Max(margin, 0)) for margin in (before, after))
-        kept = x.narrow(dim, added_before - before, g.result.shape[dim] - added_before - added_after)
-        x = pad(g, kept, dim, added_before, added_after, value)
-    return x
 
 
 @built_in(aten.slice_scatter)
@@ -111,13 +107,24 @@ def slice_scatter(
 ) -> Tensor:
     dim, part = x.dim(dim), part.to(x.dtype)
     start = slice_start(start, x.shape[dim])
+    if part.shape[dim] == 0:
+        return x
     if step == 1:
         stop = start + part.shape[dim]
         return g.concat([x.narrow(dim, 0, start), part, x.narrow(dim, stop, x.shape[dim] - stop)], dim)
-    positions = (iota(g, part.shape[dim]) * step + start).reshape([part.shape[dim], *[1] * (x.rank - dim - 1)])
-    return g.op("ScatterElements", x, positions.expand(part.shape), part, axis=dim, shape=x.shape)
+    return put_slices(g, x, dim, iota(g, part.shape[dim]) * step + start, part)
 
 
 @built_in(aten.select_scatter)
 def select_scatter(g: Builder, x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
     return slice_scatter(g, x, part.unsqueeze(dim), dim, index, None, 1)
+
+
+@built_in(aten.slice_backward.default)
+def slice_backward(g: Builder, grad: Tensor, shape: Sequence[Size], *position: Any) -> Tensor:
+    return slice_scatter(g, g.full(shape, 0, grad.dtype), grad, *position)
+
+
+@built_in(aten.select_backward.default)
+def select_backward(g: Builder, grad: Tensor, shape: Sequence[Size], dim: int, index: Size) -> Tensor:
+    return select_scatter(g, g.full(shape, 0, grad.dtype), grad, dim, index)

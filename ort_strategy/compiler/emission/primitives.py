@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from onnx_ir import Value
@@ -78,7 +78,18 @@ def _slice(w: Writer, node: Node, x: Value) -> Value:
 def _where(w: Writer, node: Node, condition: Value, chosen: Value, otherwise: Value) -> Value:
     if node.output.type.dtype == torch.bool:
         return w.op("Or", w.op("And", condition, chosen), w.op("And", w.op("Not", condition), otherwise))
-    return w.op("Where", condition, chosen, otherwise)
+    if not node.output.type.dtype.is_floating_point or _is_plain_number(node.args[1]):
+        return w.op("Where", condition, chosen, otherwise)
+    # Where drops the sign of a chosen -0.0, but keeps that of the other operand.
+    opposite = w.op("Not", condition)
+    if _is_plain_number(node.args[2]):
+        return w.op("Where", opposite, otherwise, chosen)
+    one = _number(w, node, 1.0)
+    return w.op("Mul", w.op("Where", opposite, one, chosen), w.op("Where", condition, one, otherwise))
+
+
+def _is_plain_number(operand: Any) -> bool:
+    return operand.op is Prim.SCALAR and repr(operand.node.kwargs["value"]) != "-0.0"
 
 
 @_rule(Prim.SIGMOID)
@@ -114,11 +125,19 @@ def _expm1(w: Writer, node: Node, x: Value) -> Value:
 
 @_rule(Prim.SUM)
 def _sum(w: Writer, node: Node, x: Value) -> Value:
-    dims = w.sizes(node.kwargs["dims"])
-    if node.output.type.dtype != torch.float32:
-        return w.op("ReduceSum", x, dims)
+    dtype = node.output.type.dtype
+    if not dtype.is_floating_point:
+        return w.cast(_exact_sum(w, node, w.cast(x, torch.int64)), dtype)
     # ReduceSum adds in one running total, which drifts by percents over millions of float32 terms.
-    return w.cast(w.op("ReduceSum", w.cast(x, torch.float64), dims), torch.float32)
+    return w.cast(w.op("ReduceSum", w.cast(x, torch.float64), w.sizes(node.kwargs["dims"])), dtype)
+
+
+def _exact_sum(w: Writer, node: Node, x: Value) -> Value:
+    """ReduceSum adds integers as float64, so it is given their upper and lower halves apart."""
+    dims, radix = w.sizes(node.kwargs["dims"]), w.literal(2**32, torch.int64)
+    upper = w.op("Div", x, radix)
+    lower = w.op("Sub", x, w.op("Mul", upper, radix))
+    return w.op("Add", w.op("Mul", w.op("ReduceSum", upper, dims), radix), w.op("ReduceSum", lower, dims))
 
 
 @_rule(Prim.MAX)

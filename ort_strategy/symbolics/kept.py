@@ -1,0 +1,51 @@
+"""Operators that torch is the right place for. They neither warn nor raise under `strict`."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from ort_strategy.symbolics.registry import KeptInTorch, built_in
+
+aten = torch.ops.aten
+
+KEPT_IN_TORCH: dict[str, list[Any]] = {
+    "it addresses torch's storage directly": [
+        aten.as_strided.default,
+        aten.as_strided_copy.default,
+        aten.as_strided_scatter.default,
+    ],
+    "the size of its result depends on the data": [
+        aten.nonzero.default,
+        aten.masked_select.default,
+        aten.repeat_interleave.Tensor,
+        aten.bincount.default,
+        aten._unique2.default,
+    ],
+    "it hands a number to Python": [aten._local_scalar_dense.default],
+    "torch does in one kernel what would take many operators and far more memory": [
+        aten._embedding_bag.default,
+        aten._embedding_bag_forward_only.default,
+        aten._embedding_bag_backward.default,
+        aten._embedding_bag_per_sample_weights_backward.default,
+        aten._cdist_forward.default,
+        aten._cdist_backward.default,
+        aten._pdist_forward.default,
+        aten._pdist_backward.default,
+        aten._ctc_loss.default,
+        aten._ctc_loss_backward.default,
+        aten.grid_sampler_2d.default,
+        aten.grid_sampler_2d_backward.default,
+        aten.grid_sampler_3d.default,
+        aten.grid_sampler_3d_backward.default,
+    ],
+}
+
+
+def _keep(reason: str, ops: list[Any]) -> None:
+    @built_in(*ops)
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise KeptInTorch(reason)
+
+
+for _reason, _ops in KEPT_IN_TORCH.items():
+    _keep(_reason, _ops)

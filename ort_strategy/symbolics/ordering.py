@@ -1,0 +1,75 @@
+"""Extremes, their positions, and sorting. As in torch, NaN wins every extreme and sorts last."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ort_strategy.ir import Size
+from ort_strategy.symbolics.builder import Builder
+from ort_strategy.symbolics.registry import built_in
+from ort_strategy.symbolics.tensor import Tensor
+
+aten = torch.ops.aten
+
+
+@built_in(aten.amax.default, aten.max.default)
+def amax(g: Builder, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    return x.max(dims or None)
+
+
+@built_in(aten.amin.default, aten.min.default)
+def amin(g: Builder, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False) -> Tensor:
+    return x.min(dims or None)
+
+
+def _first_position(g: Builder, x: Tensor, extreme: Tensor, dim: int | None) -> Tensor:
+    is_extreme = x.eq(extreme) | x.isnan() if x.dtype.is_floating_point else x.eq(extreme)
+    if dim is None or x.rank == 0:
+        is_extreme, dim = is_extreme.reshape([x.count()]), 0
+    return g.op("ArgMax", is_extreme.to(torch.float32), axis=dim)
+
+
+@built_in(aten.max.dim)
+def max_along(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return x.max(dim), _first_position(g, x, x.max(dim), dim)
+
+
+@built_in(aten.min.dim)
+def min_along(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return x.min(dim), _first_position(g, x, x.min(dim), dim)
+
+
+@built_in(aten.argmax.default)
+def argmax(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    return max_along(g, x, dim, keepdim)[1]
+
+
+@built_in(aten.argmin.default)
+def argmin(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    return min_along(g, x, dim, keepdim)[1]
+
+
+def _sort_key(g: Builder, x: Tensor) -> Tensor:
+    """`TopK` cannot order NaN, so NaN becomes infinity, and infinity the largest finite number."""
+    if not x.dtype.is_floating_point:
+        return x.to(torch.int64)
+    return g.where(x.isnan(), math.inf, x.to(torch.float64).minimum(sys.float_info.max))
+
+
+@built_in(aten.topk.default)
+def topk(g: Builder, x: Tensor, k: Size, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
+    if x.rank == 0:
+        return x, g.scalar(0, torch.int64)
+    key, shape = _sort_key(g, x), g.result.shape
+    results = [(key.dtype, shape), (torch.int64, shape)]
+    _, positions = g.ops("TopK", key, [k], axis=dim, largest=int(largest), results=results)
+    return g.op("GatherElements", x, positions, axis=dim, shape=shape), positions
+
+
+@built_in(aten.sort.default, aten.sort.stable)
+def sort(g: Builder, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Tensor, Tensor]:
+    # `TopK` is stable.
+    return topk(g, x, x.count(dim), dim, descending, sorted=True)
