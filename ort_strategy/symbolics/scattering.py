@@ -58,7 +58,9 @@ def embedding_backward(
     if scale_grad_by_freq:
         uses = sum_slices(g, g.full(positions.shape, 1, grad.dtype), 0, positions, rows)
         terms = terms / take(g, uses.reshape([rows]), 0, positions)
-    return sum_slices(g, terms if padding_idx == -1 else g.where(positions.eq(padding_idx), 0, terms), 0, positions, rows)
+    return sum_slices(
+        g, terms if padding_idx == -1 else g.where(positions.eq(padding_idx), 0, terms), 0, positions, rows
+    )
 
 
 @built_in(aten.index_add.default)
@@ -148,4 +150,6 @@ def masked_scatter(g: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
 def masked_scatter_backward(g: Builder, grad: Tensor, mask: Tensor, shape: Sequence[Size]) -> Tensor:
     mask, count = mask.expand(grad.shape), numel(shape)
     positions = g.where(mask, _rank_among_true(g, mask), count)
-    return put_slices(g, g.full([count + 1], 0, grad.dtype), 0, positions, grad.reshape([grad.count()])).narrow(0, 0, count)
+    return put_slices(g, g.full([count + 1], 0, grad.dtype), 0, positions, grad.reshape([grad.count()])).narrow(
+        0, 0, count
+    )
