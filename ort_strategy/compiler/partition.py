@@ -37,7 +37,7 @@ def partition(joint: Graph, signature: Signature, fuses: bool) -> tuple[Graph, B
     available = set(values_in([arguments, [node.outputs for node in forward]]))
     needed = available.intersection([*(value for node in backward for value in node.inputs), *values_in(gradients)])
     kept = _past_repeated_nodes(needed, forward)
-    if fuses:
+    if fuses and tangents:
         kept.update(node.output for node in forward if node.op is SEED)  # Eight bytes stand for a whole mask.
         kept -= _cheap_to_derive(kept, joint, forward)
     saved = [value for value in values_in([arguments, [node.outputs for node in forward]]) if value in kept]

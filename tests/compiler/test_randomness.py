@@ -36,6 +36,16 @@ def test_masks_depend_on_the_generators_state_alone():
     assert report(model).ort_calls
 
 
+def test_a_graph_without_backward_draws_the_same_masks():
+    model, x = ORTModule(TwoMasks()), torch.ones(20, 30, requires_grad=True)
+    torch.manual_seed(1)
+    expected = model(x)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=0)
+    assert report(model).ort_calls == 2
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_uses_forwards_masks(reentrant):
     def block(hidden):
