@@ -64,8 +64,9 @@ def test_one_graph_with_checkpointing_and_frozen_embeddings(name, reentrant):
 
 
 @pytest.mark.parametrize("whole_call", [False, True])
-def test_generate_exports_nothing(whole_call):
-    model, prompt = MODELS["gpt2"]().eval(), torch.randint(50, (2, 4))
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_generate_exports_nothing(name, whole_call):
+    model, prompt = MODELS[name]().eval(), torch.randint(50, (2, 4))
 
     def decode():
         return model.generate(prompt, attention_mask=torch.ones(2, 4), max_new_tokens=4)

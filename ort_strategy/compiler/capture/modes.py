@@ -19,9 +19,16 @@ def reason_for_torch(kwargs: Mapping[str, Any]) -> str | None:
         return "a torch.func transform or forward-mode differentiation is active"
     if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_fx_symbolic_tracing():
         return "a tracer or a dispatch mode is watching torch's operators"
-    if kwargs and not torch.is_grad_enabled() and any(kwargs.get(name) is not None for name in _CACHE_NAMES):
+    if kwargs and not torch.is_grad_enabled() and any(_is_cache(*item) for item in kwargs.items()):
         return "the call carries a key-value cache, which changes with every token"
     return None
+
+
+def _is_cache(name: str, value: object) -> bool:
+    """transformers has renamed the argument more than once, so its `Cache` class counts under any name."""
+    if name in _CACHE_NAMES:
+        return value is not None
+    return any(base.__name__ == "Cache" for base in type(value).__mro__)
 
 
 def is_transformed() -> bool:
