@@ -14,6 +14,7 @@ from torch import nn
 from ort_strategy.compiler.capture.methods import captured_method
 from ort_strategy.compiler.capture.opaque import keep_in_python
 from ort_strategy.compiler.capture.progress import announce_exports
+from ort_strategy.compiler.capture.sizes import symbolic_integers
 from ort_strategy.compiler.capture.tree import CapturedTree
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES
@@ -28,6 +29,8 @@ _BOOKKEEPING = {
     ),
     "core.optimizer.LightningOptimizer": ("step",),
 }
+# Where Dynamo finds `global_step`, `current_epoch` and the index of the batch.
+_COUNTERS = (r".*\.fit_loop\..*\.(completed|processed)$", r"L\['args'\]\[1\]$", r"L\['batch_idx'\]$")
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -57,6 +60,7 @@ class Wrapping:
         self._step, self._training = ExitStack(), training
         if training and self.options.capture == "step":
             self._step.enter_context(captured_method(self._tree, "training_step"))
+            self._step.enter_context(symbolic_integers(_COUNTERS))
         elif self._calls_forward:
             self._step.enter_context(captured_method(self._tree, "forward"))
 

@@ -28,7 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 import ort_strategy
-from ort_strategy.compiler.capture import causes, entries
+from ort_strategy.compiler.capture import causes, entries, opaque
 from ort_strategy.compiler.capture.causes import Cause
 from ort_strategy.compiler.capture.history import WARN_AT, Region
 from ort_strategy.compiler.capture.model import Model
@@ -118,6 +118,8 @@ class FrameConverter:
         if not whole_call:
             if code.co_filename.startswith(_PACKAGE) or code in self._observers or _is_generate(code):
                 return _NEVER_NOR_BELOW
+            if opaque.is_bookkeeping(code):
+                return _NOT_NOW_NOR_BELOW
             if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
                 return _NEVER
             # What autograd calls is a Function that could not be traced, a backward, or a hook.
@@ -200,6 +202,7 @@ class FrameConverter:
         try:
             with (
                 self._observers.hidden_from_dynamo(),
+                opaque.bookkeeping_hidden_from_dynamo(),
                 dynamo_settings(memory.experience, owner if whole_call else None, unbroken=whole_call),
                 symbolic_sizes(scope, self._model.root, resumed=code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)),
             ):

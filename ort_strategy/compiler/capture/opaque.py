@@ -1,9 +1,17 @@
 """Keeping a framework's bookkeeping out of graphs."""
 
-from types import FunctionType
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
 
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo import trace_rules
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+# A metric is many small operators around branches on its data. Traced, it would become a handful of tiny graphs.
+_LIBRARIES = ("torchmetrics",)
 
 
 def keep_in_python(function: FunctionType) -> None:
@@ -14,3 +22,23 @@ def keep_in_python(function: FunctionType) -> None:
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = f"{function.__qualname__} is bookkeeping"  # type: ignore[attr-defined]
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def is_bookkeeping(code: CodeType) -> bool:
+    """Whether `code` belongs to a library that always runs in Python."""
+    return code.co_filename.startswith(_folders())
+
+
+@contextlib.contextmanager
+def bookkeeping_hidden_from_dynamo() -> Iterator[None]:
+    """While a frame is converted, end the graph at each call into such a library."""
+    skipped = trace_rules.SKIP_DIRS_RE
+    trace_rules.SKIP_DIRS_RE = re.compile("|".join([skipped.pattern, *map(re.escape, _folders())]))
+    try:
+        yield
+    finally:
+        trace_rules.SKIP_DIRS_RE = skipped
+
+
+def _folders() -> tuple[str, ...]:
+    return tuple(f"{folder}/" for name in _LIBRARIES for folder in getattr(sys.modules.get(name), "__path__", ()))

@@ -34,13 +34,18 @@ def symbolic_sizes(frame_locals: Mapping[str, object], model: nn.Module | None, 
     # After a graph break, sizes that were read before it arrive as plain integers.
     sizes = lengths | {tensor.shape[0] for tensor in tensors if tensor.ndim} if resumed else set()
     names = [name for name, value in frame_locals.items() if type(value) is int and value in sizes and value > 1]
-    sources = ",".join([torch.compiler.config.dynamic_sources, *(re.escape(f"L[{name!r}]") for name in names)])
     try:
-        with torch.compiler.config.patch(dynamic_sources=sources):  # type: ignore[attr-defined]
+        with symbolic_integers(re.escape(f"L[{name!r}]") for name in names):
             yield
     finally:
         for tensor in marked:
             delattr(tensor, _MARK)
+
+
+def symbolic_integers(patterns: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    """Within this block, the integers whose place matches a pattern, such as `L['self'].step`, are graph inputs."""
+    sources = ",".join([torch.compiler.config.dynamic_sources, *patterns])
+    return torch.compiler.config.patch(dynamic_sources=sources)  # type: ignore[attr-defined]
 
 
 def _varying_dims(tensor: torch.Tensor, features: set[int]) -> set[int]:
