@@ -39,6 +39,7 @@ constexpr TileFunction kFunctions[] = {
     define("sub", [](Floats a, Floats b) { return a - b; }),
     define("mul", [](Floats a, Floats b) { return a * b; }),
     define("div", [](Floats a, Floats b) { return a / b; }),
+    define("fma", [](Floats a, Floats b, Floats c) { return fma(a, b, c); }),
     define("pow", [](Floats a, Floats b) { return pow(a, b); }),
     define("maximum", [](Floats a, Floats b) { return maximum(a, b); }),
     define("minimum", [](Floats a, Floats b) { return minimum(a, b); }),

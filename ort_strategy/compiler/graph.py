@@ -18,6 +18,7 @@ from ort_strategy.compiler.fallbacks import record_fallbacks
 from ort_strategy.compiler.partition import Backward, partition
 from ort_strategy.compiler.saving import save_models
 from ort_strategy.compiler.specialisation import specialise
+from ort_strategy.compiler.stored_images import save_channels_last
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.ledger import Export, Fallback
@@ -42,6 +43,7 @@ def compile_graph(
 
         pipeline.rewrite(joint, pipeline.JOINT_REWRITES, target)
         forward, backward = partition(joint, signature, fuses=target.kernels is not None)
+        save_channels_last(forward, backward, target)
         plans = _Plans(backward, target, options, export)
         runner = Runner(
             signature,

@@ -26,6 +26,15 @@ class Layout:
         """Whether this is all of `base`, in order, under some shape."""
         return self.is_contiguous and same_size(numel(self.shape), numel(self.base.type.shape))
 
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether this is an image, [batch, channels, ...], that keeps the channels of each pixel together."""
+        if len(self.shape) < 3 or self.shape[1] == 1 or self.strides[1] != 1:
+            return False
+        steps = [stride for size, stride in zip(self.shape[2:], self.strides[2:], strict=True) if size != 1]
+        # With three dimensions, a broadcast along the last is more likely a statistic of each token.
+        return bool(steps) and (len(self.shape) > 3 or steps != [0])
+
     def reshaped(self, shape: Shape) -> "Layout | None":
         """The same elements under another shape, or None if no strides are known to give them."""
         if self.is_contiguous:
@@ -63,6 +72,16 @@ class Layout:
             else:
                 runs.append((size, stride))
         return runs
+
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    """The permutation that moves the channels of an image to the end."""
+    return (0, *range(2, rank), 1)
+
+
+def channels_first(rank: int) -> tuple[int, ...]:
+    """The permutation that moves them back."""
+    return (0, rank - 1, *range(1, rank - 1))
 
 
 def layout_of(value: Value) -> Layout:

@@ -53,6 +53,7 @@ class Prim(enum.Enum):
     ADD = enum.auto()
     SUB = enum.auto()
     MUL = enum.auto()
+    FMA = enum.auto()  # a * b + c, rounded once where the CPU can
     DIV = enum.auto()  # floating point only
     POW = enum.auto()  # floating point only
     MAXIMUM = enum.auto()

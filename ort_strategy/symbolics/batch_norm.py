@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from ort_strategy.ir import Prim, layout_of
 from ort_strategy.symbolics.builder import Builder
+from ort_strategy.symbolics.images import stored
 from ort_strategy.symbolics.registry import built_in
 from ort_strategy.symbolics.tensor import Tensor
 
@@ -20,8 +22,10 @@ def _other_dims(x: Tensor) -> list[int]:
 
 
 def _normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
-    y = (x - mean) * (scale if weight is None else scale * _per_channel(weight, x))
-    return y if bias is None else y + _per_channel(bias, x)
+    """Rounds where torch does, so that an activation after it is zero exactly where eager's is."""
+    gain = scale if weight is None else scale * _per_channel(weight, x)
+    offset = x.g.pointwise(Prim.FMA, -mean, gain, 0 if bias is None else _per_channel(bias, x))
+    return x.g.pointwise(Prim.FMA, x, gain, offset)
 
 
 @built_in(aten._native_batch_norm_legit_no_training.default)
@@ -70,9 +74,15 @@ def batch_norm(
 
 def _train(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, ...]:
     """The result, the mean, the inverse of the deviation, and the biased variance."""
-    mean = x.mean(_other_dims(x))
-    variance = ((x - mean) * (x - mean)).mean(_other_dims(x))
-    scale = 1 / (variance + eps).sqrt()
+    g = x.g
+    if g.target.kernels and x.dtype == torch.float32 and layout_of(x).has_channels_last:
+        results = [(x.dtype, [x.shape[1]])] * 3
+        moments = g.native("ChannelMoments", stored(x), g.scalar(eps, torch.float64), results=results)
+        mean, scale, variance = (_per_channel(vector, x) for vector in moments)
+    else:
+        mean = x.mean(_other_dims(x))
+        variance = ((x - mean) * (x - mean)).mean(_other_dims(x))
+        scale = 1 / (variance + eps).sqrt()
     return _normalise(x, weight, bias, mean, scale), mean, scale, variance
 
 

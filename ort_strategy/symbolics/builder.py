@@ -7,12 +7,15 @@ from typing import Any
 import torch
 
 from ort_strategy.ir import NATIVE_DOMAIN, Graph, Node, OnnxOp, Origin, Prim, Shape, Size, TensorType, Value, layout_of
+from ort_strategy.ir.layout import channels_first, channels_last
+from ort_strategy.ir.operators import POINTWISE, REDUCTIONS
 from ort_strategy.ir.types import plain
 from ort_strategy.runtime.target import Target
 from ort_strategy.symbolics.onnx_types import infer_dtypes
 from ort_strategy.symbolics.tensor import Operand, Scalar, Tensor
 
 _PREDICATES = {Prim.ISNAN, Prim.EQ, Prim.LT, Prim.LE}
+_IN_ANY_ORDER = (POINTWISE | REDUCTIONS | {Prim.CONCAT}) - {Prim.COPY}
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -33,6 +36,7 @@ class Builder:
         self.traced_dtypes: dict[Tensor, torch.dtype] = {}
         """The dtypes that its arguments have in torch. A half arrives in the dtype it is computed in."""
         self._known: dict[Hashable, Tensor] = {}
+        self._follows_images = True
 
     @property
     def result(self) -> TensorType:
@@ -128,6 +132,28 @@ class Builder:
     def primitive(
         self, prim: Prim, inputs: Sequence[Tensor], dtype: torch.dtype, shape: Sequence[Size], **parameters: Any
     ) -> Tensor:
+        """The result is contiguous, unless an operand has its channels last. Then the result has them last too."""
+        rank = len(shape)
+        operands = inputs if self._follows_images and prim in _IN_ANY_ORDER else ()
+        if not any(x.rank == rank and layout_of(x).has_channels_last for x in operands):
+            return self._contiguous(prim, inputs, dtype, shape, parameters)
+        order = channels_last(rank)
+        inputs = [x.reshape((1,) * (rank - x.rank) + x.shape).permute(order) if x.rank else x for x in inputs]
+        if prim is Prim.CONCAT:
+            parameters = {"dim": order.index(parameters["dim"])}
+        elif prim in REDUCTIONS:
+            parameters = {"dims": tuple(sorted(map(order.index, parameters["dims"])))}
+        result = self._contiguous(prim, inputs, dtype, [shape[dim] for dim in order], parameters)
+        return result.permute(channels_first(rank))
+
+    def _contiguous(
+        self,
+        prim: Prim,
+        inputs: Sequence[Tensor],
+        dtype: torch.dtype,
+        shape: Sequence[Size],
+        parameters: dict[str, Any],
+    ) -> Tensor:
         result = self._type(dtype, shape)
         # Python takes 0.0 and -0.0 as equal, and NaN as unequal to itself. Their texts behave.
         described = [repr(value) if isinstance(value, float) else value for value in parameters.values()]
@@ -151,6 +177,7 @@ class Builder:
             self.origin = node.origin
             return rule(node)
 
+        self._follows_images = False  # A pass asks for the very order that it needs.
         self._known.clear()
         self.graph.rewrite(visit)
         self._known.clear()

@@ -55,6 +55,7 @@ RULES: dict[Prim, Rule] = {
     Prim.EXPAND: lambda w, node, x: w.op("Expand", x, w.sizes(node.output.type.shape)),
     Prim.CAST: lambda w, node, x: w.cast(x, node.output.type.dtype),
     Prim.ROUND: lambda w, node, x: w.cast(w.cast(x, node.kwargs["to"]), node.output.type.dtype),
+    Prim.FMA: lambda w, node, a, b, c: w.op("Add", w.op("Mul", a, b), c),
     Prim.CONCAT: lambda w, node, *inputs: w.op("Concat", *inputs, axis=node.kwargs["dim"]),
 }
 

@@ -36,8 +36,14 @@ def _split_reduction(node: Node) -> Value | None:
 def _copy_views(node: Node) -> None:
     """An ONNX operator needs its inputs contiguous. One copy replaces an operator for each view of a chain."""
     if isinstance(node.op, OnnxOp):
-        node.args = tuple(x.copy() if x is not None and _needs_copy(x) else x for x in node.args)
+        node.args = tuple(None if x is None else _contiguous(x) for x in node.args)
 
 
-def _needs_copy(x: Tensor) -> bool:
-    return x.op in VIEWS and x.dtype in STORABLE and not layout_of(x).is_whole_base
+def _contiguous(x: Tensor) -> Tensor:
+    if x.op not in VIEWS:
+        return x
+    layout = layout_of(x)
+    assert isinstance(layout.base, Tensor)
+    if layout.is_whole_base:
+        return layout.base.reshape(x.shape)  # Transposes that cancel out would each be run.
+    return x.copy() if x.dtype in STORABLE else x
