@@ -1,0 +1,25 @@
+"""Measure ONNX Runtime against eager PyTorch and Inductor, and write the figures into docs/performance.md."""
+
+import argparse
+
+from benchmarks import page, sections
+from benchmarks.workloads import WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--sections", nargs="+", choices=sections.SECTIONS, help="measure and write only these")
+    choice.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="measure only these, and write nothing")
+    args = parser.parse_args()
+    if args.workloads:
+        print(*sections.workloads(args.workloads).values(), sep="\n\n")
+        return
+    for name in args.sections or sections.SECTIONS:
+        parts = sections.SECTIONS[name]()
+        print(*parts.values(), sep="\n\n", end="\n\n", flush=True)
+        page.write(parts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""The ways of running a model that are compared."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import ort_strategy
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """For `ORTModule`."""
+
+    def wrap(self, model: nn.Module) -> Any:
+        if self == EAGER:
+            return model
+        if self == INDUCTOR:
+            return torch.compile(model)
+        return ort_strategy.ORTModule(model, self.options)
+
+
+EAGER, INDUCTOR, ORT = Contender("eager"), Contender("Inductor"), Contender("ORT")
+
+
+def use_caches_in(folder: Path) -> None:
+    """A process is cold if it is the first to be given `folder`, and warm otherwise."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ["ORT_STRATEGY_CACHE_DIR"] = str(folder / "ort")

@@ -1,0 +1,86 @@
+"""Runs contenders against each other on one case."""
+
+import copy
+import statistics
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import ort_strategy
+from benchmarks import worker
+from benchmarks.cases import Case
+from benchmarks.contenders import EAGER, ORT, Contender
+
+GRADIENT_TOLERANCE = 1e-4
+ROUNDS = 11
+ROUND_SECONDS = 0.4
+
+
+@dataclass
+class Result:
+    """What one contender took."""
+
+    cold_seconds: float
+    warm_seconds: float | None = None
+    added_bytes: int = 0
+    rounds: list[float] = field(default_factory=list)
+    """The step time in each round."""
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.rounds)
+
+    def speed_ratios(self, other: "Result") -> list[float]:
+        """Its speed over `other`'s in each round."""
+        return [theirs / ours for ours, theirs in zip(self.rounds, other.rounds, strict=True)]
+
+
+Results = dict[Contender, Result]
+
+
+def race(case: Case, contenders: Sequence[Contender], *, rounds: int = ROUNDS, warm: bool = False) -> Results:
+    """Only one process works at any time. They take turns in each round, and a different one goes first."""
+    results: Results = {}
+    with ExitStack() as stack:
+        caches = {each: Path(stack.enter_context(tempfile.TemporaryDirectory())) for each in contenders}
+        processes = {each: stack.enter_context(worker.fresh_process(caches[each])) for each in contenders}
+        for each in contenders:
+            results[each] = Result(processes[each](worker.start, case, each))
+        for number in range(rounds):
+            first = number % len(contenders)
+            for each in [*contenders[first:], *contenders[:first]]:
+                results[each].rounds.append(processes[each](worker.step_seconds, ROUND_SECONDS))
+        for each in contenders:
+            results[each].added_bytes = processes[each](worker.added_bytes)
+            if warm and each != EAGER:
+                with worker.fresh_process(caches[each]) as process:
+                    results[each].warm_seconds = process(worker.start, case, each)
+    return results
+
+
+def checked_gradient_error(case: Case) -> float:
+    """The relative distance of ORT's gradients from eager's. Raises if it is too large, or if ORT did not run."""
+    with tempfile.TemporaryDirectory() as caches, worker.fresh_process(Path(caches)) as process:
+        error: float = process(_gradient_error, case)
+    if not error <= GRADIENT_TOLERANCE:
+        raise SystemExit(f"{case}: the gradients differ from eager's by {error:.1e}")
+    return error
+
+
+def _gradient_error(case: Case) -> float:
+    eager, batches = case.build()
+    for module in eager.modules():
+        module.training = isinstance(module, nn.BatchNorm2d)  # The two sides would draw different dropout masks.
+    wrapped = ORT.wrap(copy.deepcopy(eager))
+    for model in (eager, wrapped):
+        for batch in batches:
+            model(*batch)[0].backward()
+    if not ort_strategy.report(wrapped).ort_calls:
+        raise RuntimeError(f"{case} did not run on ONNX Runtime")
+    expected, actual = (torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (eager, wrapped))
+    return float((actual - expected).norm() / expected.norm())

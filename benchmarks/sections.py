@@ -1,0 +1,138 @@
+"""The measured parts of docs/performance.md. Each function runs its measurements and gives Markdown by part."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+
+from benchmarks import jobs, page
+from benchmarks.cases import Case
+from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
+from benchmarks.race import Result, Results, checked_gradient_error, race
+from benchmarks.workloads import WORKLOADS
+
+Parts = dict[str, str]
+
+
+def workloads(names: Iterable[str] = WORKLOADS) -> Parts:
+    errors = {case: checked_gradient_error(case) for case in map(Case, names)}
+    races = {case: race(case, [EAGER, INDUCTOR, ORT], warm=True) for case in errors}
+    if len(races) == len(WORKLOADS):
+        sides = (INDUCTOR, ORT)
+        page.plot({case.workload: {c.name: r[c].speed_ratios(r[EAGER]) for c in sides} for case, r in races.items()})
+    speed = _table(
+        ["workload", "eager step", "Inductor", "ORT", "ORT's rounds", "gradient error"],
+        [
+            [case, _ms(r[EAGER]), _speed(r, INDUCTOR), f"**{_speed(r, ORT)}**", _spread(r), f"{errors[case]:.0e}"]
+            for case, r in races.items()
+        ],
+    )
+    startup = _table(
+        ["workload", "Inductor cold", "warm", "ORT cold", "warm", "cold, ORT ÷ Inductor", "pays off at step", "warm"],
+        [[case, *_startups(r), *_pay_offs(r)] for case, r in races.items()],
+    )
+    memory = _table(
+        ["workload", "eager", "Inductor", "ORT", "ORT ÷ eager"],
+        [[case, *map(_megabytes, r.values()), _memory_ratio(r, ORT)] for case, r in races.items()],
+    )
+    return {"machine": page.machine(), "speed": f"{speed}\n\n{_losses(races)}", "startup": startup, "memory": memory}
+
+
+def sizes() -> Parts:
+    cases = [
+        *(Case(name, batch_factor=10) for name in ("bert", "gpt2")),
+        *(Case(name, length=1024) for name in ("gpt2", "llama")),
+        *(Case(name, vocabulary=50_000) for name in ("gpt2", "llama_sft_padded")),
+    ]
+    races = {case: race(case, [EAGER, ORT], rounds=3) for case in cases}
+    rows = [
+        [case, _ms(r[EAGER]), _speed(r, ORT), *map(_megabytes, r.values()), _memory_ratio(r, ORT)]
+        for case, r in races.items()
+    ]
+    return {"sizes": _table(["case", "eager step", "ORT speed", "eager memory", "ORT memory", "ORT ÷ eager"], rows)}
+
+
+def depth() -> Parts:
+    results = {n: race(Case("bert", layers=n), [ORT], rounds=0, warm=True)[ORT] for n in (3, 12, 30)}
+    rows = [[n, *map(_seconds, (r.cold_seconds, r.cold_seconds / n, r.warm_seconds))] for n, r in results.items()]
+    return {"depth": _table(["layers of `bert`", "ORT cold", "per layer", "warm"], rows)}
+
+
+def budget() -> Parts:
+    budgets = [Contender(f"`memory_budget={share}`", {"memory_budget": share}) for share in (1, 0.5, 0)]
+    results = race(Case("bert", layers=12, batch_factor=4), [EAGER, *budgets], rounds=3)
+    rows = [[each.name, _speed(results, each), _megabytes(result)] for each, result in results.items()]
+    return {"budget": _table(["", "speed", "memory"], rows)}
+
+
+def skip_check() -> Parts:
+    flags = ("NONE", "DEVICE", "BUILD_GRADIENT", "EXECUTION_AGENT")
+    results = race(Case("mlp"), [Contender(f"`SkipCheck.{flag}`", {"skip_check": flag}) for flag in flags], rounds=21)
+    checked, *_ = results.values()
+    rows = []
+    for each, result in list(results.items())[1:]:
+        savings = [1e6 * (before - after) for before, after in zip(checked.rounds, result.rounds, strict=True)]
+        low, median, high = statistics.quantiles(savings)
+        rows.append([each.name, f"{median:.0f} µs", f"{low:.0f} to {high:.0f} µs"])
+    return {"skip_check": _table(["flag", f"saved of a {_ms(checked)} step", "middle half of the rounds"], rows)}
+
+
+def whole_jobs() -> Parts:
+    rows = [[name, *map(_seconds, jobs.fit_seconds(job))] for name, job in jobs.JOBS.items()]
+    return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "Inductor cold", "ORT cold", "ORT warm"], rows)}
+
+
+SECTIONS = {section.__name__: section for section in (workloads, sizes, depth, budget, skip_check, whole_jobs)}
+
+
+def _losses(races: Mapping[Case, Results]) -> str:
+    def behind(rival: Contender) -> str:
+        cases = [str(case) for case, r in races.items() if statistics.median(r[ORT].speed_ratios(r[rival])) < 1]
+        return ", ".join(cases) or "none"
+
+    return f"Workloads where ORT is slower than eager: {behind(EAGER)}. Slower than Inductor: {behind(INDUCTOR)}."
+
+
+def _speed(results: Results, contender: Contender) -> str:
+    return f"{statistics.median(results[contender].speed_ratios(results[EAGER])):.2f}"
+
+
+def _spread(results: Results) -> str:
+    ratios = results[ORT].speed_ratios(results[EAGER])
+    return f"{min(ratios):.2f} to {max(ratios):.2f}"
+
+
+def _startups(results: Results) -> list[str]:
+    inductor, ort = results[INDUCTOR], results[ORT]
+    seconds = inductor.cold_seconds, inductor.warm_seconds, ort.cold_seconds, ort.warm_seconds
+    return [*map(_seconds, seconds), f"{ort.cold_seconds / inductor.cold_seconds:.2f}"]
+
+
+def _pay_offs(results: Results) -> list[str]:
+    ort = results[ORT]
+    saved = results[EAGER].step_seconds - ort.step_seconds
+    return [
+        f"{math.ceil(cost / saved):,}" if cost and saved > 0 else "never"
+        for cost in (ort.cold_seconds, ort.warm_seconds)
+    ]
+
+
+def _memory_ratio(results: Results, contender: Contender) -> str:
+    return f"{results[contender].added_bytes / results[EAGER].added_bytes:.2f}"
+
+
+def _megabytes(result: Result) -> str:
+    return f"{result.added_bytes / 1e6:,.0f} MB"
+
+
+def _ms(result: Result) -> str:
+    milliseconds = 1e3 * result.step_seconds
+    return f"{milliseconds:,.{2 if milliseconds < 10 else 0}f} ms"
+
+
+def _seconds(seconds: float | None) -> str:
+    return f"{seconds:.1f} s"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
