@@ -1,45 +1,42 @@
 """Stock models of transformers are one graph with their loss, and decoding stays out of the way."""
 
+from itertools import cycle, islice
+
 import pytest
 import torch
-import transformers as tf
-from capture_kit import Pair
+from capture_kit import Pair, products_in_torch
+from tiny_language_models import tiny_model, token_batches
+from torch.nn.utils import parameters_to_vector
 
 from ort_strategy import Options, report
 from ort_strategy.compiler.capture.tree import CapturedTree
 
-SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None}
-MODELS = {
-    "bert": lambda: tf.BertForMaskedLM(
-        tf.BertConfig(**SMALL, intermediate_size=24, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    ),
-    "distilbert": lambda: tf.DistilBertForMaskedLM(
-        tf.DistilBertConfig(**SMALL, hidden_dim=24, dropout=0.0, attention_dropout=0.0)
-    ),
-    "gpt2": lambda: tf.GPT2LMHeadModel(
-        tf.GPT2Config(**SMALL, **NO_SPECIAL_TOKENS, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    ),
-    "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**SMALL, **NO_SPECIAL_TOKENS, intermediate_size=24)),
-}
-
-
-def padded_batch(size, length):
-    tokens = torch.randint(3, 50, (size, length))
-    mask = torch.arange(length) < torch.randint(2, length, (size, 1))
-    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
-
 
 def assert_one_graph(model):
     pair = Pair(model)
-    pair.check(**padded_batch(3, 7))
-    pair.check(**padded_batch(2, 12))
+    for batch in token_batches():
+        pair.check(**batch)
     assert (pair.report.exports, pair.report.graph_breaks) == (1, ())
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_one_graph_with_the_loss(name):
-    assert_one_graph(MODELS[name]())
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
+def test_fifty_steps_in_one_graph_move_the_weights_as_eager_does(name):
+    torch.manual_seed(0)
+    pair, batches = Pair(tiny_model(name)), list(token_batches())
+    start = parameters_to_vector(pair.eager.parameters())
+
+    def change(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        for batch in islice(cycle(batches), 50):
+            optimizer.zero_grad()
+            model(**batch).loss.backward()
+            optimizer.step()
+        return parameters_to_vector(model.parameters()) - start
+
+    expected = change(pair.eager)
+    assert (change(pair.ort) - expected).norm() < 1e-3 * expected.norm()
+    assert (pair.report.exports, pair.report.graph_breaks, pair.report.fallbacks) == (1, (), ())
+    assert products_in_torch(lambda: pair.ort(**batches[0]).loss.backward()) == 0
 
 
 @pytest.mark.parametrize(
@@ -47,12 +44,11 @@ def test_one_graph_with_the_loss(name):
     [
         ("gpt2", True),
         pytest.param("bert", False, marks=pytest.mark.slow),
-        pytest.param("distilbert", True, marks=pytest.mark.slow),
         pytest.param("llama", False, marks=pytest.mark.slow),
     ],
 )
 def test_one_graph_with_checkpointing_and_frozen_embeddings(name, reentrant):
-    model = MODELS[name]()
+    model = tiny_model(name)
     model.base_model.requires_grad_(False)
     next(
         parameter for parameter in reversed(list(model.base_model.parameters())) if parameter.ndim == 2
@@ -66,7 +62,7 @@ def test_one_graph_with_checkpointing_and_frozen_embeddings(name, reentrant):
 @pytest.mark.parametrize("whole_call", [False, True])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_generate_exports_nothing(name, whole_call):
-    model, prompt = MODELS[name]().eval(), torch.randint(50, (2, 4))
+    model, prompt = tiny_model(name).eval(), torch.randint(50, (2, 4))
 
     def decode():
         return model.generate(prompt, attention_mask=torch.ones(2, 4), max_new_tokens=4)

@@ -22,7 +22,8 @@ def is_view(op: Any) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     """Whether tracing takes the operator apart before autograd, so that no graph ever shows it."""
-    return op._can_decompose()
+    # Overloads such as `tanh.int` belong to TorchScript, and the dispatcher does not know them.
+    return torch._C._dispatch_has_kernel(op.name()) and op._can_decompose()
 
 
 def has_tag(op: Any, tag: torch.Tag) -> bool:

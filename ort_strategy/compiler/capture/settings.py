@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,7 +13,8 @@ from torch import nn
 from torch._dynamo import pgo
 from torch._dynamo.utils import _get_error_on_graph_break, _set_error_on_graph_break
 
-from ort_strategy.compiler.capture.modules import named_tree
+from ort_strategy.compiler.capture.modules import hook_tables
+from ort_strategy.compiler.capture.repairs import tuples_keep_their_items
 
 _SETTINGS = {
     "allow_rnn": True,
@@ -29,6 +31,8 @@ _SETTINGS = {
     # Weak references to parameters that outlive the export would make `module.to()` fail to swap them.
     "invalidate_compile_context_weakrefs": True,
 }
+
+_REQUIRES_GRAD_HOOK = re.compile(r"(transformers|peft)\..*\.make_inputs_require_grads?")
 
 
 class Experience(defaultdict[pgo.CodeId, pgo.CodeState]):
@@ -55,7 +59,7 @@ def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, u
     pgo._CODE_STATE = experience
     _set_error_on_graph_break(unbroken)
     try:
-        with config.patch(_SETTINGS | {"ignore_logging_functions": ignored}):
+        with config.patch(_SETTINGS | {"ignore_logging_functions": ignored}), tuples_keep_their_items():
             yield
     finally:
         pgo._CODE_STATE = shared_experience
@@ -68,11 +72,15 @@ def _once_only_logging() -> list[Callable[..., Any]]:
 
 
 def _checkpointing_hooks(root: nn.Module | None) -> list[Callable[..., Any]]:
-    """The hooks with which transformers makes frozen embeddings require a gradient.
+    """The hooks with which transformers and peft make frozen embeddings require a gradient.
 
     Reentrant checkpointing needs that in eager. Inside one graph it does not, and the hook would break the graph.
     """
     if root is None or not any(parameter.requires_grad for parameter in root.parameters()):
         return []
-    handles = [handle for _, module in named_tree(root) for handle in vars(module).get("_require_grads_hooks", ())]
-    return [hook for handle in handles if (hook := (handle.hooks_dict_ref() or {}).get(handle.id))]
+    hooks = (hook for table in hook_tables(root) for hook in table.values())
+    return [hook for hook in hooks if _REQUIRES_GRAD_HOOK.fullmatch(_full_name(hook))]
+
+
+def _full_name(function: object) -> str:
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"

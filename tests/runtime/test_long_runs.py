@@ -1,0 +1,111 @@
+"""What only shows over many steps, or between them."""
+
+import gc
+import random
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from capture_kit import Pair, step
+from torch import nn
+
+from ort_strategy import ORTModule, SkipCheck, report
+from ort_strategy.runtime import session
+
+STATM = Path("/proc/self/statm")
+
+
+def resident_megabytes():
+    return int(STATM.read_text().split()[1]) * 4096 / 1e6
+
+
+def wide():
+    return nn.Sequential(nn.Linear(4, 512), nn.GELU(), nn.LayerNorm(512), nn.Linear(512, 3))
+
+
+def new_sessions(function):
+    before = set(session._live)
+    function()
+    return weakref.WeakSet(set(session._live) - before)
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
+def test_memory_levels_off_kept_tensors_stay_and_deleting_frees():
+    model, choice, kept = ORTModule(wide()), random.Random(0), []
+
+    def train(model, steps):
+        for number in range(steps):
+            output = model(torch.randn(100 + 4 * choice.randrange(50), 4))
+            if number % 7:
+                output.square().mean().backward()
+            kept.append((output.detach(), output.detach().clone()))
+
+    sessions = new_sessions(lambda model=model: train(model, 500))
+    settled = resident_megabytes()
+    train(model, 1500)
+    # What is kept takes 8 MB. One leaked activation a step would take 600.
+    assert resident_megabytes() - settled < 40
+    assert all(torch.equal(*pair) for pair in kept)
+    assert (report(model).exports, len(sessions)) == (1, 2)
+
+    weight = weakref.ref(model[0].weight)
+    del model
+    gc.collect()
+    assert (weight(), len(sessions)) == (None, 0)
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+def test_two_threads_train_one_model():
+    pair = Pair(wide())
+
+    def gradients(model, x):
+        return torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+
+    inputs = [torch.randn(20 + rows, 4) for rows in range(60)]
+    with ThreadPoolExecutor(2) as pool:
+        actual = list(pool.map(lambda x: gradients(pair.ort, x), inputs))
+    torch.testing.assert_close(actual, [gradients(pair.eager, x) for x in inputs])
+    assert pair.report.ort_calls >= len(inputs)
+
+
+def test_no_cpu_is_burnt_between_calls():
+    model, x = ORTModule(wide()), torch.randn(2000, 4)
+    model(x)
+    time.sleep(0.3)  # torch's own workers spin for a while.
+    model(x)
+    start = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - start < 0.02  # A worker that spins takes about 0.14.
+
+
+@pytest.mark.parametrize(("skip_check", "follows"), [(SkipCheck.NONE, True), (SkipCheck.EXECUTION_AGENT, False)])
+def test_sessions_follow_torchs_thread_count(skip_check, follows):
+    pair, threads = Pair(wide(), skip_check=skip_check), torch.get_num_threads()
+    assert {each.threads for each in new_sessions(lambda: step(pair.ort, torch.randn(9, 4)))} == {threads}
+    torch.set_num_threads(threads + 1)
+    try:
+        assert {each.threads for each in new_sessions(pair.check)} == ({threads + 1} if follows else set())
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_running_out_of_memory_is_recognised_and_survived():
+    from lightning.pytorch.utilities.memory import is_oom_error
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(4, 4))
+
+        def forward(self, x):
+            return (x @ self.weight) @ x.T
+
+    pair = Pair(Outer())
+    pair.check(torch.randn(5, 4))
+    with pytest.raises(RuntimeError) as caught:
+        pair.ort(torch.zeros(10_000_000, 4))  # The result would take 400 TB, more than an address space holds.
+    assert is_oom_error(caught.value)
+    pair.check(torch.randn(6, 4))
