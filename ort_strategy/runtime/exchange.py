@@ -1,15 +1,17 @@
 """Hands tensors between torch and ONNX Runtime without copying them."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ort_strategy.runtime.ort import IS_TRAINING_BUILD, bindings
 
+OrtValue: TypeAlias = Any
 
-def to_ort(tensors: Iterable[torch.Tensor]) -> Any:
+
+def to_ort(tensors: Iterable[torch.Tensor], converted: Iterable[OrtValue] = ()) -> Any:
     values = bindings.OrtValueVector()
     for tensor in tensors:
         # DLPack would refuse strides, and silently drop torch's lazy negation.
@@ -19,7 +21,15 @@ def to_ort(tensors: Iterable[torch.Tensor]) -> Any:
             values.push_back(to_dlpack(tensor.view(torch.uint8)), True)
         else:
             values.push_back(to_dlpack(tensor))
+    for value in converted:
+        values.push_back(value)
     return values
+
+
+def reusable(tensors: Iterable[torch.Tensor]) -> list[OrtValue]:
+    """Tensors converted once, for any number of runs."""
+    values = to_ort(tensors)
+    return [values[position] for position in range(len(values))]
 
 
 def to_torch(values: Any) -> list[torch.Tensor]:

@@ -4,7 +4,7 @@ A result that the graph also uses itself gets gradient from both sides, but auto
 """
 
 import weakref
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,9 +43,10 @@ class Watch:
 
     @classmethod
     def start(cls, result: torch.Tensor, leads_to: tuple[int, ...]) -> "Watch":
-        result.register_hook(print).remove()  # Makes torch create the table of hooks.
-        assert result._backward_hooks is not None
-        return cls(weakref.ref(result), result._backward_hooks, leads_to)
+        # The table that the first `register_hook` would make.
+        hooks = result._backward_hooks = OrderedDict()
+        result.grad_fn._register_hook_dict(result)  # type: ignore[union-attr]
+        return cls(weakref.ref(result), hooks, leads_to)
 
     def check(self, gradients: Sequence[torch.Tensor | None]) -> None:
         result = self.result()
