@@ -32,7 +32,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics.classification import MulticlassAccuracy
 
-from ort_strategy import Options, ORTStrategy, SkipCheck, UnsupportedError, report
+from ort_strategy import (
+    Options,
+    ORTStrategy,
+    SkipCheck,
+    UnsupportedError,
+    register_symbolic,
+    report,
+    unregister_symbolic,
+)
 from ort_strategy.compiler.capture import progress
 from ort_strategy.errors import ORTWarning
 
@@ -225,6 +233,20 @@ def test_a_replaced_child(hook):
     assert_same_change(start, *map(weights, originals))
     assert_on_ort(models[1])
     assert not profile.operators & MATRIX_PRODUCTS
+
+
+def test_a_registration_in_the_setup_hook_applies_and_is_exported_once():
+    class Rounding(Classifier):
+        def setup(self, stage):
+            register_symbolic(torch.ops.aten.tanh)(lambda g, x: g.op("Round", x))
+
+    model, x = Rounding(), dataset(4).tensors[0]
+    try:
+        predictions = [trainer("ort").predict(model, loader(4))[0] for _ in range(2)]
+    finally:
+        unregister_symbolic(torch.ops.aten.tanh)
+    torch.testing.assert_close(predictions, [model.net[2](model.net[0](x).round())] * 2)
+    assert report(model).exports == 1
 
 
 def test_the_tuner(tmp_path):

@@ -22,8 +22,12 @@ def is_view(op: Any) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     """Whether tracing takes the operator apart before autograd, so that no graph ever shows it."""
-    # Overloads such as `tanh.int` belong to TorchScript, and the dispatcher does not know them.
-    return torch._C._dispatch_has_kernel(op.name()) and op._can_decompose()
+    return _is_dispatched(op) and op._can_decompose()
+
+
+def _is_dispatched(op: OpOverload) -> bool:
+    """A packet also lists TorchScript's overloads for plain numbers, such as `tanh.int`, which have no kernels."""
+    return torch._C._dispatch_has_kernel(op.name())
 
 
 def has_tag(op: Any, tag: torch.Tag) -> bool:
@@ -67,6 +71,7 @@ def overriding(overrides: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[N
     Each function takes the original operator, and then the arguments. Only the Python dispatcher sees these
     kernels, so eager calls in other threads do not.
     """
+    overrides = {op: override for op, override in overrides.items() if _is_dispatched(op)}
     saved = {op: dict(op.py_kernels) for op in overrides}
     try:
         for op, override in overrides.items():
