@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ort_strategy.compiler.registrations import Registrations
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.integrations.lightning_base import Callback
 from ort_strategy.integrations.sharding import tensor_parallel_parameters
@@ -27,6 +28,7 @@ class ORTCallback(Callback):
         self.options = as_options(options)
         self.wrapping: Wrapping | None = None
         self._has_own_options = options is not None
+        self._registrations = Registrations()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for base in type(trainer.strategy).__mro__:

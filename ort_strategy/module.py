@@ -13,11 +13,11 @@ from torch import nn
 
 from ort_strategy.compiler.capture.calls import Capture
 from ort_strategy.compiler.capture.doorways import untraced
+from ort_strategy.compiler.registrations import Registrations
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.errors import ORTWarning
 from ort_strategy.ledger import ledger_of
 from ort_strategy.options import Options, as_options
-from ort_strategy.symbolics import registry
 
 # Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.
 _CALL_STATE = frozenset(name for name in vars(nn.Module()) if "forward" in name or "backward" in name)
@@ -73,10 +73,10 @@ class ORTModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: vars(self)[name] for name in (*_CALL_STATE, "module", "_ort_settings")}
-        return {**state, "registrations": registry.registrations()}
+        return {**state, "registrations": Registrations()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        registry.restore(state.pop("registrations", ()))
+        state.pop("registrations", None)
         options, debug = state["_ort_settings"]
         capture = Capture(state["module"], options, ledger_of(self), debug)
         vars(self).update(state, _ort_capture=capture, forward=_with_signature_of(state["module"], capture))

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 
 from torch.nn.parallel import DistributedDataParallel
 
+from ort_strategy.compiler.registrations import Registrations
 from ort_strategy.integrations import autoload
 
 
@@ -38,6 +39,7 @@ class DeferredStrategy:
         # Lightning reads a plugin under its private name, and assigns it under its public one.
         self._undecided = {**given, **{f"_{name}": given[name] for name in plugins}, "num_nodes": 1}
         vars(self).update(self._undecided, _layer_sync=None, _deferred_kwargs=ddp_kwargs)
+        self._registrations = Registrations()
 
     def _configure_launcher(self) -> None:
         """The last thing that `Trainer.__init__` and `Fabric.__init__` ask of a strategy."""

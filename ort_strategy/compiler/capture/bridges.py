@@ -1,11 +1,16 @@
 """Running a user's `torch.autograd.Function` in Python, between graphs."""
 
+import contextlib
+import pickle
+import weakref
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
 
 FunctionType = TypeVar("FunctionType", bound=type[torch.autograd.Function])
 
+_bridges: weakref.WeakSet[type[torch.autograd.Function]] = weakref.WeakSet()
 _revision = 0
 
 
@@ -23,4 +28,21 @@ def register_autograd_bridge(function: FunctionType) -> FunctionType:
         forward = torch.compiler.disable(function.forward, reason=f"{function.__qualname__} is an autograd bridge")
         function.forward = staticmethod(forward)  # type: ignore[method-assign]
         _revision += 1
+    _bridges.add(function)
     return function
+
+
+def registrations() -> list[bytes]:
+    """The bridges, pickled by name. A class with no name can only be defined anew, with its registration."""
+    entries = []
+    for function in _bridges:
+        with contextlib.suppress(pickle.PicklingError, AttributeError):
+            entries.append(pickle.dumps(function))
+    return entries
+
+
+def restore(entries: Iterable[bytes]) -> None:
+    """Register what `registrations` gave in another process. A class that this one lacks cannot be called in it."""
+    for pickled in entries:
+        with contextlib.suppress(AttributeError, ImportError):
+            register_autograd_bridge(pickle.loads(pickled))
