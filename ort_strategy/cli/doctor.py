@@ -12,15 +12,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
-from ort_strategy.runtime.native import kernel_library, usable_libraries
+from ort_strategy.runtime import distributions
+from ort_strategy.runtime.native import installed_library, kernel_library, usable_libraries
+from ort_strategy.support import TESTED_TORCH, TORCH_CURE, is_tested_torch
 
 _REINSTALL = "reinstall ort-strategy, adding `--force-reinstall --no-deps --no-cache-dir` to its pip command"
 _REQUIRED = ("ort-strategy", "torch", "onnx", "onnx-ir")
 _FRAMEWORKS = ("lightning", "pytorch-lightning", "accelerate", "transformers")
-# Each of these installs the one folder `onnxruntime`. Add-ons such as onnxruntime-extensions have their own.
-_ORT_DISTRIBUTION = re.compile(
-    r"onnxruntime(-(gpu|training|training-cpu|directml|openvino|rocm|migraphx|qnn|cann|silicon|webgpu))?|ort-nightly.*"
-)
+_CUDA_PROBE = """
+import torch
+from ort_strategy.runtime.providers import cuda_obstacle
+print(torch.cuda.device_count(), torch.cuda.is_available() and cuda_obstacle(0) or "")
+"""
 
 
 @dataclass(frozen=True)
@@ -62,26 +65,39 @@ def _versions() -> Findings:
         yield Fact(name, installed.get(name, "not installed"))
         if name in _REQUIRED and name not in installed:
             yield Problem(f"{name} is not installed.", f"pip install {name}")
+    if "torch" in installed and not is_tested_torch(installed["torch"]):
+        yield Problem(f"torch {installed['torch']} is not among the tested releases, {TESTED_TORCH}.", TORCH_CURE)
 
 
 def _onnx_runtime() -> Findings:
-    found = {name: version for name, version in sorted(_installed().items()) if _ORT_DISTRIBUTION.fullmatch(name)}
+    found = distributions.installed()
     yield Fact("ONNX Runtime", ", ".join(f"{name} {version}" for name, version in found.items()) or "not installed")
-    # `onnxruntime` comes with this package, so any other one is the user's choice.
-    keep = next((name for name in found if name != "onnxruntime"), "onnxruntime")
-    cure = f"pip uninstall -y {' '.join(found)} && pip install {keep}" if found else "pip install onnxruntime"
-    if len(found) > 1:
-        yield Problem(f"{' and '.join(found)} install into the same folder and overwrite each other's files.", cure)
-
-    # In a process of its own, since a half-overwritten installation can crash on import.
-    code = "import onnxruntime; print(', '.join(onnxruntime.get_available_providers()))"
-    environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
-    probe = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, env=environment)
-    if probe.returncode:
-        error = _last_line(probe.stderr) or f"exit status {probe.returncode}"
+    cure = distributions.repair_command(found)
+    if clash := distributions.clash(found):
+        yield Problem(clash, cure)
+    try:
+        providers = _probe("import onnxruntime; print(', '.join(onnxruntime.get_available_providers()))")
+    except ChildProcessError as error:
         yield Problem(f"onnxruntime does not load: {error}", cure)
     else:
-        yield Fact("providers", _last_line(probe.stdout))
+        yield Fact("providers", providers)
+
+
+def _cuda() -> Findings:
+    yield Fact("CUDA path", "untested on hardware: each graph is compared with torch on its first call")
+    yield Fact("CUDA extension", "built" if installed_library("cuda_interop") else "not built")
+    if _installed().get("torch", "+cpu").endswith("+cpu"):
+        yield Fact("GPUs", "not looked for: torch is a CPU build")
+        return
+    try:
+        count, _, obstacle = _probe(_CUDA_PROBE).partition(" ")
+    except ChildProcessError as error:
+        yield Fact("GPUs", f"unknown: {error}")
+        return
+    yield Fact("GPUs", count)
+    if obstacle:
+        why, _, cure = obstacle.partition(". ")
+        yield Problem(f"CUDA tensors would train in torch, because {why}.", cure)
 
 
 def _native_kernels() -> Findings:
@@ -124,8 +140,17 @@ def _installed() -> dict[str, str]:
     return {re.sub(r"[-_.]+", "-", info["Name"]).lower(): info["Version"] for info in found[::-1] if "Name" in info}
 
 
+def _probe(code: str) -> str:
+    """The last line that `code` prints, in a process of its own: a half-overwritten installation can crash."""
+    environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    probe = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, env=environment)
+    if probe.returncode:
+        raise ChildProcessError(_last_line(probe.stderr) or f"exit status {probe.returncode}")
+    return _last_line(probe.stdout)
+
+
 def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2]
 
 
-_CHECKS: tuple[Callable[[], Findings], ...] = (_versions, _onnx_runtime, _native_kernels, _entry_points)
+_CHECKS: tuple[Callable[[], Findings], ...] = (_versions, _onnx_runtime, _native_kernels, _cuda, _entry_points)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from ort_strategy.compiler.capture.compatibility import suspecting_untested_torch
 from ort_strategy.compiler.capture.guards import adjust_guards
 from ort_strategy.compiler.graph import compile_graph
 from ort_strategy.debug import DebugOptions, LogLevel, say
@@ -23,6 +24,7 @@ class Exporter:
     options: Options
     debug: DebugOptions
 
+    @suspecting_untested_torch()
     def export(
         self, gm: fx.GraphModule, example_inputs: Sequence[Any], region: str, cause: str
     ) -> tuple[Callable[..., Any], Export]:

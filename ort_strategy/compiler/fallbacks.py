@@ -1,5 +1,6 @@
 """Tells the user of operators that run in torch."""
 
+import functools
 import warnings
 from collections.abc import Iterable
 
@@ -21,6 +22,19 @@ def record_fallbacks(fallbacks: Iterable[Fallback], options: Options, export: Ex
     if unwanted and not has_warned:
         message = f"These run in torch, which is right but may be slower:\n{_listing(unwanted)}"
         warnings.warn(f"{message}\nort_strategy.report() has the full list.", ORTWarning, stacklevel=2)
+
+
+def record_device_without_provider(why: str, options: Options, export: Export) -> None:
+    """Every graph of the process is in the same case, so this warns once."""
+    if options.strict:
+        raise UnsupportedError(f"strict is set, and {why}")
+    export.fallbacks.append(Fallback("the whole graph", why, export.region))
+    _warn_once(f"Training goes on in torch, because {why}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, ORTWarning, stacklevel=1)
 
 
 def _listing(fallbacks: list[Fallback]) -> str:

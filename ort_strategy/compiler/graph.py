@@ -1,6 +1,7 @@
 """Compiles one Dynamo graph into a function that runs it on ONNX Runtime."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,7 +15,7 @@ from ort_strategy.compiler.capture import aot
 from ort_strategy.compiler.capture.function import Runner
 from ort_strategy.compiler.capture.replay import Replay
 from ort_strategy.compiler.capture.watches import inner_uses
-from ort_strategy.compiler.fallbacks import record_fallbacks
+from ort_strategy.compiler.fallbacks import record_device_without_provider, record_fallbacks
 from ort_strategy.compiler.partition import Backward, partition
 from ort_strategy.compiler.saving import save_models
 from ort_strategy.compiler.specialisation import specialise
@@ -23,9 +24,10 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.ledger import Export, Fallback
 from ort_strategy.options import Options
+from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.sizes import readings
-from ort_strategy.runtime.target import Target
+from ort_strategy.runtime.target import Target, UnsupportedDevice
 from ort_strategy.symbolics.registry import user_gradients
 
 
@@ -80,15 +82,27 @@ class _Plans:
         if self._options.save_onnx:
             save_models(compiled.plan, self._options.save_onnx, f"{self._export.name}_{name}")
         try:
-            executor = Executor(compiled.plan, self._options.skip_check)
+            executor = self._executor(compiled)
         except UnsupportedError as error:
             # It accepted each operator alone, so none can be singled out.
             compiled = pipeline.compile_plan(graph, self._target, activations, refusal=str(error))
-            executor = Executor(compiled.plan, self._options.skip_check)
+            executor = self._executor(compiled)
         record_fallbacks(compiled.census.fallbacks, self._options, self._export)
         self._export.ort_nodes += compiled.census.ort_nodes
         self._export.torch_nodes += len(compiled.census.fallbacks)
         return executor
+
+    def _executor(self, compiled: pipeline.Compiled) -> Executor:
+        if compiled.reference is None:
+            return Executor(compiled.plan, self._options.skip_check)
+        on_difference = functools.partial(self._record_difference, compiled.census.ort_nodes)
+        return ComparedExecutor(compiled.plan, self._options.skip_check, compiled.reference, on_difference)
+
+    def _record_difference(self, nodes: int, difference: str) -> None:
+        fallback = Fallback("the whole graph", f"on its first call, {difference}", self._export.region)
+        record_fallbacks([fallback], self._options, self._export)
+        self._export.ort_nodes -= nodes
+        self._export.torch_nodes += nodes
 
 
 def _device_of(inputs: Sequence[Any]) -> torch.device:
@@ -108,7 +122,10 @@ def _leave_in_torch(
 ) -> Callable[..., Any]:
     if user_gradients():
         raise UnsupportedError(f"A graph cannot be exported, and torch would ignore register_gradient: {why}") from why
-    record_fallbacks([Fallback("the whole graph", str(why), export.region)], options, export)
+    if isinstance(why, UnsupportedDevice):
+        record_device_without_provider(str(why), options, export)
+    else:
+        record_fallbacks([Fallback("the whole graph", str(why), export.region)], options, export)
     export.torch_nodes += sum(node.op.startswith("call_") for node in module.graph.nodes)
     return module.forward
 

@@ -1,9 +1,11 @@
 """Applies symbolics to an ATen graph. What has none stays as it is, and runs in torch.
 
-A value may be needed on both sides, so each has up to two forms. In ONNX Runtime it is contiguous and of the computing
-dtype. In torch it has the dtype and strides that were traced, and shares memory exactly where eager's would.
+A value may be needed on both sides, so each has up to two forms. In ONNX Runtime it is contiguous, and of the computing
+dtype unless the target holds halves. In torch it has the dtype and strides that were traced, and shares memory exactly
+where eager's would.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +26,7 @@ aten = torch.ops.aten
 _READS_STORAGE = {aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default}
 # A tensor from outside, such as a gradient, need not have the strides that `view` was traced with.
 _ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class _Lowering:
         if (symbolic := symbolic_for(node.op)) is None:
             raise UnsupportedError("it has no symbolic")
         placement.check_tensors(node, g.target)
-        args, kwargs = map_arguments(self._for_ort, (node.args, node.kwargs))
+        args, kwargs = map_arguments(functools.partial(self._operand, node), (node.args, node.kwargs))
         g.results = [self._computing_type(item.type) if isinstance(item, Value) else None for item in node.outputs]
         g.traced_dtypes = {self._in_ort[value]: value.type.dtype for value in node.inputs}
         if all(result and 0 in result.shape for result in g.results):
@@ -118,6 +121,8 @@ class _Lowering:
             raise TypeError(f"the symbolic of {node.op} gave {result!r} where a tensor is needed")
         if not result.shaped:
             result = g.op("Reshape", result, list(traced.shape), shape=traced.shape, dtype=result.dtype, allowzero=1)
+        if g.target.holds_halves:
+            return result.reshape(traced.shape).to(traced.dtype)
         computing = g.target.computing_dtype(traced.dtype)
         result = result.reshape(traced.shape).to(computing)
         is_exact = computing == traced.dtype or any(
@@ -142,16 +147,25 @@ class _Lowering:
         self._in_torch[item] = Tensor(item.type, g=self._g)
         return self._in_torch[item]
 
-    def _for_ort(self, item: Any) -> Any:
-        if isinstance(item, Value) and item not in self._in_ort:
+    def _operand(self, node: Node, item: Any) -> Any:
+        if not isinstance(item, Value):
+            return item
+        takes_halves = self._g.target.holds_halves and (node.op in _PRODUCTS or is_view(node.op))
+        return self._for_ort(item) if takes_halves else self._widened(self._for_ort(item))
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._g.target.computing_dtype(tensor.dtype))
+
+    def _for_ort(self, item: Value) -> Tensor:
+        if item not in self._in_ort:
             tensor, order = self._in_torch[item], item.type.order
             if order:
                 # Sessions take contiguous tensors, and in this order it is one.
                 physical = TensorType(tensor.dtype, tuple(tensor.shape[dim] for dim in order), tensor.type.device)
                 (tensor,) = self._g.add(aten.permute.default, [tensor, list(order)], [physical], {})
                 tensor = tensor.unpermute(order)
-            self._in_ort[item] = tensor.to(self._g.target.computing_dtype(tensor.dtype))
-        return self._in_ort[item] if isinstance(item, Value) else item
+            self._in_ort[item] = tensor if self._g.target.holds_halves else self._widened(tensor)
+        return self._in_ort[item]
 
     def _for_torch(self, arguments: Any) -> Any:
         for value in values_in(arguments):

@@ -11,11 +11,13 @@ from ort_strategy.compiler.capture.operators import core_decompositions, is_comp
 from ort_strategy.compiler.fusion import fuse_rows
 from ort_strategy.compiler.lowering import Census, lower
 from ort_strategy.compiler.products import use_native_products
+from ort_strategy.compiler.reference import obstacle_to_comparison, reference_for
 from ort_strategy.compiler.rewrites import attention, cross_entropy, dropout, gradients, projected_loss
 from ort_strategy.compiler.rewrites.subgraphs import with_subgraph
 from ort_strategy.compiler.scheduling import schedule
 from ort_strategy.ir import Graph
 from ort_strategy.options import Options
+from ort_strategy.runtime.comparison import Reference
 from ort_strategy.runtime.plan import Plan
 from ort_strategy.runtime.target import Target
 from ort_strategy.symbolics import Builder, symbolic_for
@@ -47,6 +49,8 @@ FUSIONS: Sequence[Callable[[Builder], None]] = (use_native_products, fuse_rows)
 class Compiled:
     plan: Plan
     census: Census
+    reference: Reference | None
+    """What the first call is compared with, on a target that is not proven."""
 
 
 def overrides(options: Options, target: Target) -> dict[Any, Callable[..., Any]]:
@@ -72,10 +76,14 @@ def compile_plan(
     graph: Graph, target: Target, activations: Collection[int] = (), refusal: str | None = None
 ) -> Compiled:
     """Lower, fuse and schedule an ATen graph. `activations` are the positions of inputs worth freeing early."""
+    if not target.proven:
+        refusal = refusal or obstacle_to_comparison(graph)
+    reference = None if target.proven or refusal else reference_for(graph, target)
     g, census = lower(graph, target, refusal)
     for fusion in FUSIONS if target.kernels else ():
         _run(fusion, g.graph, g)
-    return Compiled(schedule(g.graph, target, [g.graph.inputs[position] for position in activations]), census)
+    plan = schedule(g.graph, target, [g.graph.inputs[position] for position in activations])
+    return Compiled(plan, census, reference)
 
 
 def _run(compiler_pass: Callable[..., None], graph: Graph, *arguments: Any) -> None:

@@ -5,9 +5,14 @@ from collections.abc import Hashable, Iterable
 from ort_strategy.compiler.emission import emit
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import NATIVE_DOMAIN, SOURCES, Graph, Node, OnnxOp, Prim, values_in
+from ort_strategy.runtime.providers import CUDA
 from ort_strategy.runtime.session import Session
 from ort_strategy.runtime.target import Target
+from ort_strategy.symbolics import KeptInTorch
 from ort_strategy.symbolics.onnx_types import ONNX_DTYPES
+
+# Given an index out of range, these read zeros or stray memory on CUDA, where torch reports an error.
+_UNCHECKED_ON_CUDA = set(map(OnnxOp, ["Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"]))
 
 _refusals: dict[Hashable, str | None] = {}
 
@@ -26,6 +31,8 @@ def check_tensors(node: Node, target: Target) -> None:
 def check_kernels(nodes: Iterable[Node], target: Target) -> None:
     """Raise `UnsupportedError` unless ONNX Runtime has a kernel for every lowered node."""
     for node in filter(_needs_asking, nodes):
+        if target.provider == CUDA and node.op in _UNCHECKED_ON_CUDA:
+            raise KeptInTorch("ONNX Runtime does not check its indices on CUDA")
         question = (target, _signature(node))
         if question not in _refusals:
             _refusals[question] = _ask(node, target)

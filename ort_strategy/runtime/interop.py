@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ort_strategy.errors import UnsupportedError
+from ort_strategy.support import TORCH_CURE
 
 
 class Interop:
@@ -19,7 +20,7 @@ class Interop:
             getattr(library, f"ort_strategy_cuda_{name}").restype = ctypes.c_char_p
         library.ort_strategy_cuda_take_refused_bytes.restype = ctypes.c_size_t
         if failure := library.ort_strategy_cuda_connect(torch_library.encode()):
-            raise UnsupportedError(f"torch {torch.__version__} cannot share its CUDA memory: {failure.decode()}")
+            raise UnsupportedError(f"torch cannot share its CUDA memory: {failure.decode()}. {TORCH_CURE}")
 
     @property
     def allocator_options(self) -> dict[str, str]:

@@ -99,7 +99,7 @@ def cuda_obstacle(index: int) -> str | None:
     except Exception as error:  # Its exceptions have no common base.
         return (
             f"the CUDA provider of ONNX Runtime {onnxruntime.__version__} does not start. Install an onnxruntime-gpu "
-            f"built for CUDA {torch.version.cuda}, as torch is. It said: {error}"
+            f"built for CUDA {torch.version.cuda}, as torch is. It said: {' '.join(str(error).split())}"
         )
     return None
 

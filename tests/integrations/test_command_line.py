@@ -18,10 +18,22 @@ def test_doctor_lists_the_installation(capsys):
     assert re.search(rf"^torch +{re.escape(metadata.version('torch'))}$", output, re.MULTILINE)
     assert re.search(r"^providers .*CPUExecutionProvider", output, re.MULTILINE)
     assert re.search(rf"^native kernels +{library.isa if library else ''}", output, re.MULTILINE)
+    assert re.search(r"^CUDA path +untested on hardware", output, re.MULTILINE)
+
+
+def test_doctor_says_why_a_gpu_would_go_unused(monkeypatch, capsys):
+    one_gpu = "import torch; torch.cuda.device_count = torch.cuda.is_available = lambda: 1"
+    no_provider = "from ort_strategy.runtime.ort import onnxruntime; onnxruntime.get_available_providers = list"
+    monkeypatch.setattr(doctor, "_CUDA_PROBE", f"{one_gpu}\n{no_provider}{doctor._CUDA_PROBE}")
+    monkeypatch.setattr(doctor, "_installed", lambda installed=doctor._installed: installed() | {"torch": "2.99.0"})
+    assert main(["doctor"]) == 1
+    output = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"has no CUDA provider\. Cure: Run: pip uninstall -y \S+ && pip install onnxruntime-gpu", output)
+    assert "torch 2.99.0 is not among the tested releases" in output
 
 
 def test_doctor_gives_each_problem_its_cure(tmp_path, monkeypatch, capsys):
-    for name in ("onnxruntime_openvino", "onnxruntime_extensions"):
+    for name in ("onnxruntime", "onnxruntime_openvino", "onnxruntime_extensions"):
         (tmp_path / f"{name}-1.0.dist-info").mkdir()
         (tmp_path / f"{name}-1.0.dist-info" / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
     (tmp_path / "onnxruntime.py").write_text("raise ImportError('undefined symbol')")

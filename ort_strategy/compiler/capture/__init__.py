@@ -1,1 +1,5 @@
 """From a Python call to an ATen graph. Only this package uses the private API of torch."""
+
+from ort_strategy.compiler.capture.compatibility import check_private_api
+
+check_private_api()

@@ -16,7 +16,7 @@ def dropout(
     if not train or not 0 < p < 1 or not x.is_floating_point():
         return original(x, p, train)
     p = float(p)
-    if target.kernels and not options.torch_rng:
+    if target.kernels and x.device == target.device and not options.torch_rng:
         # Backward draws the same mask again from the seed, so none is stored.
         mask = DROPOUT_MASK(SEED(), x.shape, p)
     elif x.device.type == "cpu":
