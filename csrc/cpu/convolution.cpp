@@ -2,41 +2,52 @@
 // transposed convolution, and the reverse.
 #include "convolution_plan.h"
 #include "gathered_product.h"
+#include "winograd.h"
 
 namespace ort_strategy {
 namespace {
 
-constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kPixelsAtOnce = 16 * kTileRows;  // Their sums and a block of the filters stay in cache together.
 
-int64_t wanted_tasks(Threads threads) { return threads.count() == 1 ? 1 : threads.count() * kTasksPerThread; }
+// How a sum over source channels and taps is cut up.
+struct Summation {
+  int64_t block;
+  bool chained;  // Each block goes on from the last, rather than start from zero.
+};
 
-// The `index`th of `parts` nearly equal ranges that cover `total`, cut at multiples of `unit`.
-std::pair<int64_t, int64_t> share(int64_t total, int64_t parts, int64_t index, int64_t unit = 1) {
-  const int64_t units = ceil_div(total, unit);
-  return {units * index / parts * unit, std::min(total, units * (index + 1) / parts * unit)};
+// The order of torch's x86 kernels. A result that differs in its last bit can flip a ReLU or a maximum, which moves
+// gradients by far more than rounding does.
+Summation summation(const ConvolutionPlan& plan, const Phase& phase) {
+  constexpr int64_t kFitsInCache = 4608 / kTileColumns;
+  if (kLanes == 16 && phase.taps > 1 && !plan.depthwise) return {kLanes * phase.taps, false};
+  if (kLanes < 16 && plan.taps == 1 && !plan.transposed) return {128, false};
+  return {kFitsInCache, true};
 }
 
-// Sums in the order of torch's x86 kernels. A result that differs in its last bit can flip a ReLU or a maximum, which
-// moves gradients by far more than rounding does.
-void convolve(const ConvolutionPlan& plan, const Phase& phase, const Band& band, int64_t first, int64_t count,
-              const Panel& panel, const float* packed, Result result) {
-  const bool chained = kLanes < 16 || plan.taps == 1 || plan.depthwise;
-  const int64_t depth = phase.taps * plan.depth, block = chained || phase.taps < 2 ? 288 : kLanes * phase.taps;
-  for (int64_t done = 0; done < depth || done == 0; done += block) {
-    const int64_t row = phase.first_row + done;
-    multiply({{count, panel.columns, std::min(block, depth - done)}, band.data() + panel.source_channel,
-              band.pixels() + first, plan.steps.data() + row, packed + panel.start + row * panel.width,
-              result.from(first, panel.target_channel).accumulating(done > 0), plan.depthwise, chained});
+// `product` covers the whole depth of a phase.
+void multiply_in_blocks(const ConvolutionPlan& plan, const Phase& phase, GatheredProduct product) {
+  const auto [block, chained] = summation(plan, phase);
+  product.chained = !plan.transposed && (chained || plan.taps == 1);
+  for (int64_t left = product.size.depth;; left -= block) {
+    product.size.depth = std::min(block, left);
+    multiply(product);
+    if (left <= block) return;
+    product.steps += block;
+    product.panel += block * round_up(product.size.columns, kLanes);
+    product.accumulates = true;
+    product.chained = chained;
   }
 }
 
 struct Convolution {
   Sliding sliding;
   bool transposed;
+  bool is_gradient;  // No activation follows it, so it may round in any order.
 
   explicit Convolution(const Attributes& attributes)
-      : sliding(attributes), transposed(attributes.get<int64_t>("transposed", 0)) {}
+      : sliding(attributes),
+        transposed(attributes.get<int64_t>("transposed", 0)),
+        is_gradient(attributes.get<int64_t>("gradient", 0)) {}
 
   void operator()(Threads threads, Tensor<int64_t> result_shape, Tensor<float> x, Tensor<float> filters,
                   std::optional<Tensor<float>> bias, Output<float> result) const {
@@ -48,6 +59,8 @@ struct Convolution {
     threads = threads.for_work(plan.work());
     const Scratch<float> packed(plan.packed_count());
     plan.pack(threads, filters.data, packed.data());
+    if (is_gradient && transposed && !bias && winograd::suits(plan))
+      return winograd::input_gradient(threads, plan, x.data, packed.data(), y);
 
     // Tasks split the pixels, and the channels too where pixels are few.
     const int64_t phases = std::ssize(plan.phases), panels = std::ssize(plan.panels), most = plan.phases[0].pixels;
@@ -62,12 +75,20 @@ struct Convolution {
       const Band band(plan, x.data, phase, begin, end - begin);
       const Scratch<int64_t> targets(end - begin);
       phase.targets.offsets(begin, end - begin, targets.data());
-      const Result rows{y, {1, targets.data()}, bias ? bias->data : nullptr};
-      const auto [first_panel, last_panel] = share(panels, parts, part);
       for (int64_t first = 0; first < end - begin; first += kPixelsAtOnce) {
         const int64_t count = std::min(kPixelsAtOnce, end - begin - first);
-        for (int64_t panel = first_panel; panel < last_panel; ++panel)
-          convolve(plan, phase, band, first, count, plan.panels[panel], packed.data(), rows);
+        for (const Panel& panel : plan.share_of_panels(parts, part)) {
+          multiply_in_blocks(plan, phase,
+                             {.size = {count, panel.columns, phase.taps * plan.depth},
+                              .image = band.data() + panel.source_channel,
+                              .rows = band.pixels() + first,
+                              .steps = plan.steps.data() + phase.first_row,
+                              .panel = packed.data() + panel.start + phase.first_row * panel.width,
+                              .result = y + panel.target_channel,
+                              .result_rows = &targets[first],
+                              .depthwise = plan.depthwise,
+                              .bias = bias ? bias->data + panel.target_channel : nullptr});
+        }
       }
     });
   }
@@ -86,11 +107,14 @@ struct ConvolutionFilterGrad {
     const int64_t pixels = plan.target.pixels();
     if (pixels == 0) return std::fill(filters, filters + element_count(shape), 0.0f);
     threads = threads.for_work(plan.work());
+    if (winograd::suits(plan)) {
+      const Scratch<float> packed(plan.packed_count());
+      winograd::filter_gradient(threads, plan, x.data, gradient.data, packed.data());
+      return plan.unpack(threads, packed.data(), 1, filters);
+    }
 
     // Tasks split the pixels, each with sums of its own, and the filters too where those sums would be large.
-    constexpr int64_t kFewestPixels = 512, kMostSums = 1 << 20;
-    const int64_t affordable = std::min(pixels / kFewestPixels, kMostSums / plan.packed_count());
-    const int64_t copies = std::clamp<int64_t>(affordable, 1, wanted_tasks(threads));
+    const int64_t copies = copies_of_sums(pixels, plan.packed_count());
     const int64_t parts = ceil_div(wanted_tasks(threads), copies);
     const Scratch<float> sums(copies * plan.packed_count());
     threads.for_each(copies * parts, [&](int64_t task) {
@@ -120,10 +144,16 @@ struct ConvolutionFilterGrad {
         const int64_t row = at % plan.rows();
         count = std::min(plan.rows() - row, rows.second - at);
         packed.pack(gradients.from(begin, panel.target_channel), end - begin, panel.columns);
-        const Result result{sums + panel.start + row * panel.width, {panel.width}};
-        multiply({{count, panel.width, end - begin}, band.data() + panel.source_channel, &plan.steps[row],
-                  band.pixels() + begin, packed.panel(0), result.accumulating(started || block > 0), plan.depthwise,
-                  false});
+        const EvenOffsets sum_rows(count, panel.width);
+        multiply({{count, panel.width, end - begin},
+                  band.data() + panel.source_channel,
+                  &plan.steps[row],
+                  band.pixels() + begin,
+                  packed.panel(0),
+                  sums + panel.start + row * panel.width,
+                  sum_rows.data(),
+                  started || block > 0,
+                  plan.depthwise});
       }
     }
   }

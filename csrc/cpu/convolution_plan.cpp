@@ -20,13 +20,13 @@ void Lattice::offsets(int64_t first, int64_t count, int64_t* result) const {
   }
 }
 
-ConvolutionPlan::ConvolutionPlan(const Sliding& sliding, const Shape& source_shape, const Shape& filters,
+ConvolutionPlan::ConvolutionPlan(const Sliding& settings, const Shape& source_shape, const Shape& filters,
                                  const Shape& target_shape, bool is_transposed)
-    : source(source_shape), target(target_shape), transposed(is_transposed) {
+    : sliding(settings), source(source_shape), target(target_shape), transposed(is_transposed) {
   require(filters.size() == source_shape.size() && filters.size() == target_shape.size(),
           "a convolution's tensors differ in rank");
   require(source.batch == target.batch, "a convolution's tensors differ in batch size");
-  const Spatial window = spatial(&filters[2], std::ssize(filters) - 2, 1, 1);
+  window = spatial(&filters[2], std::ssize(filters) - 2, 1, 1);
   const int64_t inputs = (transposed ? target : source).channels, outputs = (transposed ? source : target).channels;
   require(element_count(filters) > 0, "a convolution's filters are empty");
   int64_t groups = inputs / filters[1];
@@ -49,8 +49,8 @@ ConvolutionPlan::ConvolutionPlan(const Sliding& sliding, const Shape& source_sha
   }
   element_count({source.batch + 1, padded[0], padded[1], padded[2], source.channels, INT16_MAX});  // Offsets must fit.
 
-  rows_.resize(depth * taps);
-  for (int64_t phase = 0; phase < volume(phase_counts); ++phase) add_phase(sliding, window, point_of(phase, phase_counts));
+  rows_.resize(depth * taps, -1);
+  for (int64_t phase = 0; phase < volume(phase_counts); ++phase) add_phase(point_of(phase, phase_counts));
   for (int64_t group = 0; group < groups; ++group) {
     for (int64_t column = 0; column < columns_; column += kTileColumns) {
       const int64_t count = std::min<int64_t>(kTileColumns, columns_ - column);
@@ -60,7 +60,7 @@ ConvolutionPlan::ConvolutionPlan(const Sliding& sliding, const Shape& source_sha
   }
 }
 
-void ConvolutionPlan::add_phase(const Sliding& sliding, const Spatial& window, const Spatial& first) {
+void ConvolutionPlan::add_phase(const Spatial& first) {
   const Spatial from = strides_of(padded, source.channels), to = strides_of(target.size, target.channels);
   Phase phase{{{}, {}, 0, from[0] * padded[0]}, {{}, {}, 0, to[0] * target.size[0]}, 0, 0, rows()};
   for (int axis = 0; axis < 3; ++axis) {
@@ -90,12 +90,17 @@ void ConvolutionPlan::add_phase(const Sliding& sliding, const Spatial& window, c
   for (int64_t block = 0; block < depth; block += kLanes) {
     for (const auto& [tap, offset] : used) {
       for (int64_t channel = block; channel < std::min(block + kLanes, depth); ++channel) {
-        rows_[channel * taps + tap] = rows() + 1;
+        rows_[channel * taps + tap] = rows();
         steps.push_back(offset + channel);
       }
     }
   }
   phases.push_back(phase);
+}
+
+std::span<const Panel> ConvolutionPlan::share_of_panels(int64_t parts, int64_t index) const {
+  const auto [begin, end] = share(std::ssize(panels), parts, index);
+  return std::span(panels).subspan(begin, end - begin);
 }
 
 int64_t ConvolutionPlan::work() const {
@@ -126,7 +131,7 @@ void ConvolutionPlan::for_each_square(Threads threads, const Visit& visit) const
         for (int64_t inner = 0; inner < run; inner += kLanes) {
           const int64_t* rows = &rows_[outer * run + inner];
           visit(start + outer * columns_ * run + inner, run, lanes, std::min<int64_t>(kLanes, run - inner),
-                [&](int i) { return rows[i] ? panel.start + (rows[i] - 1) * panel.width + column : -1; });
+                [&](int i) { return rows[i] >= 0 ? panel.start + rows[i] * panel.width + column : -1; });
         }
       }
     }
@@ -139,7 +144,8 @@ void ConvolutionPlan::pack(Threads threads, const float* filters, float* packed)
     if (lane_stride == 1) {
       square[0] = load_partial(filters + at, lanes);
     } else {
-      for (int i = 0; i < kLanes; ++i) square[i] = i < lanes ? load_partial(filters + at + i * lane_stride, count) : Floats{};
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = i < lanes ? load_lanes(filters + at + i * lane_stride, count) : Floats{};
       transpose(square);
     }
     for (int i = 0; i < count; ++i)
@@ -154,37 +160,39 @@ void ConvolutionPlan::unpack(Threads threads, const float* packed, int64_t copie
     for (int i = 0; i < count; ++i)
       for (int64_t copy = 0; copy < copies; ++copy) square[i] += load(packed + copy * copy_stride + place(i));
     transpose(square);
-    for (int i = 0; i < lanes; ++i) store_partial(filters + at + i * lane_stride, square[i], count);
+    for (int i = 0; i < lanes; ++i) store_lanes(filters + at + i * lane_stride, square[i], count);
   });
 }
 
-// Fills in the pixels and the lines of the padded source that they read. Returns how much memory a copy takes, if any.
+// Fills in the pixels and the part of the padded source that they read. Returns how much memory a copy takes, if any.
 int64_t Band::locate(const ConvolutionPlan& plan, const Phase& phase, int64_t first, int64_t count) {
   phase.sources.offsets(first, count, pixels_.data());
   const bool overreads = plan.depthwise && plan.source.channels % kLanes != 0;
   if (phase.taps == 0 || (plan.padded == plan.source.size && !overreads)) return 0;
-  const int64_t line = plan.padded[2] * plan.source.channels;
-  first_line_ = pixels_[0] / line;
-  lines_ = ceil_div(pixels_[count - 1] + plan.reach, line) - first_line_;
-  for (int64_t i = 0; i < count; ++i) pixels_[i] -= first_line_ * line;
-  return lines_ * line + kLanes;
+  begin_ = pixels_[0];
+  end_ = pixels_[count - 1] + plan.reach;
+  for (int64_t i = 0; i < count; ++i) pixels_[i] -= begin_;
+  return end_ - begin_ + kLanes;
 }
 
 Band::Band(const ConvolutionPlan& plan, const float* source, const Phase& phase, int64_t first, int64_t count)
-    : pixels_(count), copy_(locate(plan, phase, first, count)), data_(lines_ ? copy_.data() : source) {
-  if (lines_ == 0) return;
+    : pixels_(count), copy_(locate(plan, phase, first, count)), data_(begin_ < end_ ? copy_.data() : source) {
+  if (begin_ == end_) return;
   const Images& images = plan.source;
   const int64_t line = plan.padded[2] * images.channels, length = images.size[2] * images.channels;
   float* written = copy_.data();
-  for (int64_t i = 0; i < lines_; ++i) {
-    const auto [image, padded_z, padded_y] = point_of(first_line_ + i, {0, plan.padded[0], plan.padded[1]});
+  for (int64_t index = begin_ / line; index * line < end_; ++index) {
+    const auto [image, padded_z, padded_y] = point_of(index, {0, plan.padded[0], plan.padded[1]});
     const int64_t z = padded_z - plan.margin[0], y = padded_y - plan.margin[1];
     if (image >= images.batch || z < 0 || z >= images.size[0] || y < 0 || y >= images.size[1]) continue;
-    float* const start = copy_.data() + i * line + plan.margin[2] * images.channels;
-    std::fill(written, start, 0.0f);
-    written = std::copy_n(source + ((image * images.size[0] + z) * images.size[1] + y) * length, length, start);
+    const int64_t start = index * line + plan.margin[2] * images.channels;
+    const int64_t from = std::max(start, begin_), to = std::min(start + length, end_);
+    if (from >= to) continue;
+    const float* const pixels = source + ((image * images.size[0] + z) * images.size[1] + y) * length;
+    std::fill(written, &copy_[from - begin_], 0.0f);
+    written = std::copy_n(pixels + (from - start), to - from, &copy_[from - begin_]);
   }
-  std::fill(written, copy_.data() + lines_ * line + kLanes, 0.0f);
+  std::fill(written, copy_.data() + (end_ - begin_ + kLanes), 0.0f);
 }
 
 }  // namespace ort_strategy

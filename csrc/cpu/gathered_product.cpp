@@ -2,34 +2,44 @@
 
 #include <array>
 
+#include "images.h"
+
 namespace ort_strategy {
 namespace {
 
-// Rows past the last one repeat it, and are not stored.
+// Rows from `height` on repeat the last one. The last vector has `last_lanes` columns.
 template <int kRows, int kVectors, bool kDepthwise>
-void multiply_tile(const GatheredProduct& product, int64_t first) {
-  const int64_t height = std::min<int64_t>(kRows, product.size.rows - first);
-  const int64_t last_lanes = product.size.columns - (kVectors - 1) * kLanes;
-  const Result result = product.result;
-  const auto is_whole = [&](int j) { return j + 1 < kVectors || last_lanes == kLanes; };
-  const auto addend = [&](const float* row, int j) {
-    return is_whole(j) ? load(row + j * kLanes) : load_partial(row + j * kLanes, last_lanes);
+[[gnu::always_inline]] inline void multiply_tile(const GatheredProduct& product, int64_t first, int64_t height,
+                                                 int64_t last_lanes) {
+  const auto lanes = [&](int j) { return j + 1 < kVectors ? kLanes : last_lanes; };
+  const auto row_at = [&](int i) { return first + std::min<int64_t>(i, height - 1); };
+  const auto target = [&](int i) { return product.result + product.result_rows[row_at(i)]; };
+  Floats sums[kRows][kVectors];
+  const auto for_each_sum = [&](const auto& visit) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      float* const row = target(i);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) visit(sums[i][j], row + j * kLanes, j);
+    }
+  };
+  const auto meet_addend = [&](const auto& meet) __attribute__((always_inline)) {
+    if (product.accumulates) {
+      for_each_sum([&](Floats& sum, float* at, int j) { meet(sum, load_lanes(at, lanes(j))); });
+    } else if (product.bias) {
+      for_each_sum([&](Floats& sum, float*, int j) { meet(sum, load_lanes(product.bias + j * kLanes, lanes(j))); });
+    }
   };
 
-  Floats sums[kRows][kVectors];
+  for_each_sum([](Floats& sum, float* at, int j) {
+    sum = Floats{};
+    if (j * kLanes % 16 == 0) __builtin_prefetch(at, 1);
+  });
+  if (product.chained) meet_addend([](Floats& sum, Floats addend) { sum = addend; });
+
   const float* a[kRows];
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    const int64_t row = first + std::min<int64_t>(i, height - 1);
-    a[i] = product.image + product.rows[row];
-    const float* start = product.chained ? result.addend_row(row) : nullptr;
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = start ? addend(start, j) : Floats{};
-      __builtin_prefetch(result.row(row) + j * kLanes, 1);
-    }
-  }
-
+  for (int i = 0; i < kRows; ++i) a[i] = product.image + product.rows[row_at(i)];
   const float* b = product.panel;
 #pragma GCC unroll 2
   for (const int64_t *step = product.steps, *end = step + product.size.depth; step != end; ++step) {
@@ -46,26 +56,23 @@ void multiply_tile(const GatheredProduct& product, int64_t first) {
     }
   }
 
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    if (i >= height) continue;
-    const float* rest = product.chained ? nullptr : result.addend_row(first + i);
-    float* const target = result.row(first + i);
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      const Floats total = rest ? sums[i][j] + addend(rest, j) : sums[i][j];
-      is_whole(j) ? store(target + j * kLanes, total) : store_partial(target + j * kLanes, total, last_lanes);
-    }
-  }
+  if (!product.chained) meet_addend([](Floats& sum, Floats addend) { sum += addend; });
+  for_each_sum([&](Floats& sum, float* at, int j) { store_lanes(at, sum, lanes(j)); });
 }
 
 template <int kVectors, bool kDepthwise>
-void multiply_panel(const GatheredProduct& product) {
-  constexpr int kFewRows = kTileRows / 2;
+[[gnu::flatten]] void multiply_panel(const GatheredProduct product) {
+  const int64_t rows = product.size.rows, last_lanes = product.size.columns - (kVectors - 1) * kLanes;
   int64_t row = 0;
-  for (; product.size.rows - row > kFewRows; row += kTileRows)
-    multiply_tile<kTileRows, kVectors, kDepthwise>(product, row);
-  if (row < product.size.rows) multiply_tile<kFewRows, kVectors, kDepthwise>(product, row);
+  for (; last_lanes == kLanes && row + kTileRows <= rows; row += kTileRows)
+    multiply_tile<kTileRows, kVectors, kDepthwise>(product, row, kTileRows, kLanes);
+  constexpr int kFewRows = 4;
+  for (; rows - row > kFewRows; row += kTileRows)
+    multiply_tile<kTileRows, kVectors, kDepthwise>(product, row, rows - row, last_lanes);
+  if (rows - row > 2)
+    multiply_tile<kFewRows, kVectors, kDepthwise>(product, row, rows - row, last_lanes);
+  else if (row < rows)
+    multiply_tile<2, kVectors, kDepthwise>(product, row, rows - row, last_lanes);
 }
 
 constexpr auto kPanelKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "operator.h"
+#include "simd.h"
 
 namespace ort_strategy {
 
@@ -32,6 +33,21 @@ inline Spatial point_of(int64_t index, const Spatial& sizes) {
 }
 
 inline Shape shape_in(const Tensor<int64_t>& sizes) { return {sizes.data, sizes.data + sizes.count()}; }
+
+// Calls `visit(channel, lanes)` for each vector of channels. Only the last call's `lanes` is not a constant.
+[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(int64_t channels, const auto& visit) {
+  int64_t channel = 0;
+  for (; channel + kLanes <= channels; channel += kLanes) visit(channel, kLanes);
+  if (channel < channels) visit(channel, channels - channel);
+}
+
+inline Floats load_lanes(const float* source, int64_t lanes) {
+  return lanes == kLanes ? load(source) : load_partial(source, lanes);
+}
+
+inline void store_lanes(float* target, Floats value, int64_t lanes) {
+  lanes == kLanes ? store(target, value) : store_partial(target, value, lanes);
+}
 
 struct Images {
   int64_t batch, channels;

@@ -2,7 +2,6 @@
 #include <limits>
 
 #include "images.h"
-#include "simd.h"
 
 namespace ort_strategy {
 namespace {
@@ -25,7 +24,8 @@ Images checked_pooled(const Shape& image, const Shape& pooled) {
   const Images before(image), after(pooled);
   require(image.size() == pooled.size() && before.batch == after.batch && before.channels == after.channels,
           "pooling keeps the rank, the batch and the channels");
-  require(element_count({before.size[0], before.size[1], before.size[2]}) <= INT32_MAX, "an image is too large to pool");
+  require(element_count({before.size[0], before.size[1], before.size[2]}) <= INT32_MAX,
+          "an image is too large to pool");
   return after;
 }
 
@@ -68,7 +68,7 @@ struct Window {
 // Calls `pool(window, from, to, lanes)` for each vector of the result, with the offsets of its channels in the first
 // pixel of its image and in the result.
 template <class Pool>
-void for_each_vector(Threads threads, const Pooling& pooling, const Images& x, const Images& y, const Pool& pool) {
+void for_each_pooled(Threads threads, const Pooling& pooling, const Images& x, const Images& y, const Pool& pool) {
   if (y.count() == 0) return;
   const int64_t lines = y.batch * y.size[0] * y.size[1];
   threads.parallel_for(lines, (x.count() + y.count()) / lines, [&](int64_t begin, int64_t end) {
@@ -77,8 +77,8 @@ void for_each_vector(Threads threads, const Pooling& pooling, const Images& x, c
       for (int64_t column = 0; column < y.size[2]; ++column) {
         const Window window(pooling, x.size, y.size, {z, row, column});
         const int64_t from = image * volume(x.size) * x.channels, to = (line * y.size[2] + column) * y.channels;
-        for (int64_t channel = 0; channel < y.channels; channel += kLanes)
-          pool(window, from + channel, to + channel, std::min<int64_t>(kLanes, y.channels - channel));
+        for_each_vector(y.channels,
+                        [&](int64_t channel, int64_t lanes) { pool(window, from + channel, to + channel, lanes); });
       }
     }
   });
@@ -96,7 +96,8 @@ void spread_gradient(Threads threads, const Images& x, const Images& y, float* r
       const int64_t image = task / parts, channel = task % parts * width, count = std::min(width, x.channels - channel);
       float* const target = result + image * pixels * x.channels + channel;
       if (parts == 1) std::fill_n(target, pixels * count, 0.0f);
-      for (int64_t pixel = 0; parts > 1 && pixel < pixels; ++pixel) std::fill_n(target + pixel * x.channels, count, 0.0f);
+      for (int64_t pixel = 0; parts > 1 && pixel < pixels; ++pixel)
+        std::fill_n(target + pixel * x.channels, count, 0.0f);
       for (int64_t pixel = 0; pixel < volume(y.size); ++pixel)
         spread(pixel, (image * volume(y.size) + pixel) * y.channels + channel, target, count);
     }
@@ -113,18 +114,18 @@ struct MaxPool : Pooling {
     const Images images(x.shape), pooled = checked_pooled(x.shape, shape);
     float* const values = maxima.allocate(shape);
     int64_t* const places = indices.allocate(shape);
-    for_each_vector(threads, *this, images, pooled, [&](const Window& window, int64_t from, int64_t to, int64_t lanes) {
+    for_each_pooled(threads, *this, images, pooled, [&](const Window& window, int64_t from, int64_t to, int64_t lanes) {
       Floats best = splat(-std::numeric_limits<float>::infinity());
       Ints place = Ints{} + window.first();
       window.for_each([&](int64_t pixel) {
-        const Floats value = load_partial(x.data + from + pixel * images.channels, lanes);
+        const Floats value = load_lanes(x.data + from + pixel * images.channels, lanes);
         const Ints wins = (value > best) | (value != value);
         best = wins ? value : best;
         place = wins ? Ints{} + static_cast<int32_t>(pixel) : place;
       });
-      store_partial(values + to, best, lanes);
+      store_lanes(values + to, best, lanes);
       const auto wide = __builtin_convertvector(place, Vector<int64_t>);
-      lanes == kLanes ? std::memcpy(places + to, &wide, sizeof wide) : std::memcpy(places + to, &wide, lanes * 8);
+      std::memcpy(places + to, &wide, lanes * sizeof *places);
     });
   }
 };
@@ -136,10 +137,11 @@ struct MaxPoolGrad {
     const Images images(shape), pooled = checked_pooled(shape, gradient.shape);
     require(indices.shape == gradient.shape, "MaxPoolGrad needs an index for each gradient");
     const int64_t pixels = volume(images.size), channels = images.channels;
-    spread_gradient(threads, images, pooled, result.allocate(shape), [&](int64_t, int64_t at, float* image, int64_t count) {
-      for (int64_t i = 0; i < count; ++i)
-        image[checked_index(indices.data[at + i], pixels) * channels + i] += gradient.data[at + i];
-    });
+    spread_gradient(threads, images, pooled, result.allocate(shape),
+                    [&](int64_t, int64_t at, float* image, int64_t count) {
+                      for (int64_t i = 0; i < count; ++i)
+                        image[checked_index(indices.data[at + i], pixels) * channels + i] += gradient.data[at + i];
+                    });
   }
 };
 
@@ -150,10 +152,10 @@ struct AveragePool : Pooling {
     const Shape shape = shape_in(pooled_shape);
     const Images images(x.shape), pooled = checked_pooled(x.shape, shape);
     float* const averages = result.allocate(shape);
-    for_each_vector(threads, *this, images, pooled, [&](const Window& window, int64_t from, int64_t to, int64_t lanes) {
+    for_each_pooled(threads, *this, images, pooled, [&](const Window& window, int64_t from, int64_t to, int64_t lanes) {
       Floats sum{};
-      window.for_each([&](int64_t pixel) { sum += load_partial(x.data + from + pixel * images.channels, lanes); });
-      store_partial(averages + to, sum / window.divisor, lanes);
+      window.for_each([&](int64_t pixel) { sum += load_lanes(x.data + from + pixel * images.channels, lanes); });
+      store_lanes(averages + to, sum / window.divisor, lanes);
     });
   }
 };
@@ -166,14 +168,13 @@ struct AveragePoolGrad : Pooling {
     const Images images(shape), pooled = checked_pooled(shape, gradient.shape);
     const auto spread = [&](int64_t pooled_pixel, int64_t at, float* image, int64_t count) {
       const Window window(*this, images.size, pooled.size, point_of(pooled_pixel, pooled.size));
-      for (int64_t channel = 0; channel < count; channel += kLanes) {
-        const int64_t lanes = std::min<int64_t>(kLanes, count - channel);
-        const Floats part = load_partial(gradient.data + at + channel, lanes) / window.divisor;
+      for_each_vector(count, [&](int64_t channel, int64_t lanes) {
+        const Floats part = load_lanes(gradient.data + at + channel, lanes) / window.divisor;
         window.for_each([&](int64_t pixel) {
           float* const sum = image + pixel * images.channels + channel;
-          store_partial(sum, load_partial(sum, lanes) + part, lanes);
+          store_lanes(sum, load_lanes(sum, lanes) + part, lanes);
         });
-      }
+      });
     };
     spread_gradient(threads, images, pooled, result.allocate(shape), spread);
   }

@@ -89,10 +89,10 @@ def test_random_geometries(library):
 
 
 @pytest.mark.parametrize("case", ["stem", "three by three, many tiles", "depthwise"])
-def test_every_run_gives_the_same_bits(library, case):
+def test_threads_do_not_change_a_bit(library, case):
     arguments, settings = CASES[case]
     parts = problem(*arguments, **settings)
-    assert all(map(torch.equal, run_all(library, *parts), run_all(library, *parts)))
+    assert all(map(torch.equal, run_all(library, *parts, threads=1), run_all(library, *parts, threads=3)))
 
 
 @pytest.mark.parametrize("case", ["stem", "three by three", "depthwise", "grouped"])
