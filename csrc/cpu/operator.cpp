@@ -7,6 +7,9 @@
 #include <list>
 #include <new>
 #include <stdexcept>
+#include <thread>
+
+#include "cores.h"
 
 namespace ort_strategy {
 namespace {
@@ -201,7 +204,10 @@ void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void*
   std::atomic<int64_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error;
+  const std::thread::id caller = std::this_thread::get_id();
+  const int callers_core = current_core();
   auto work = [&]() noexcept {
+    if (std::this_thread::get_id() != caller) leave_core(callers_core);
     try {
       for (int64_t task = next++; task < tasks && !failed; task = next++) call(closure, task);
     } catch (...) {
