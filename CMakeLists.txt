@@ -34,6 +34,8 @@ function(add_native_library target)
 endfunction()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+# An instruction that stands for two must round as they do.
+set_source_files_properties(csrc/cpu/tile_functions.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 # One library for each instruction set, so that the linker can never mix their copies of an inline function.
 function(add_kernels isa)

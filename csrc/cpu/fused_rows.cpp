@@ -75,19 +75,25 @@ class Interpreter {
     clear_sums(begin.column, end.column);
     for (at_.row = begin.row; at_.row < end.row; at_.row += call_.tile.rows) {
       for (at_.column = begin.column; at_.column < end.column; at_.column += call_.tile.columns) {
-        const TileSize tile{std::min(call_.tile.rows, end.row - at_.row),
-                            std::min(call_.tile.columns, end.column - at_.column)};
-        for (size_t line = 0; line < instructions_.size(); ++line) {
-          const int64_t width = call_.widths[line];
-          const TileSize size{tile.rows, std::min(width, tile.columns)};
-          values_[line] =
-              width == 0 ? Tile{spare(), 0, false} : execute(instructions_[line], size, at_.row * width + at_.column);
-        }
+        run_tile({std::min(call_.tile.rows, end.row - at_.row), std::min(call_.tile.columns, end.column - at_.column)});
       }
     }
   }
 
  private:
+  void run_tile(TileSize tile) {
+    const int64_t next = at_.row * call_.width + at_.column + tile.count();
+    TilePrefetcher prefetcher(call_.streams, next, std::min(next + tile.count(), call_.rows * call_.width),
+                              call_.steps);
+    for (size_t line = 0; line < instructions_.size(); ++line) {
+      if (call_.is_step(line)) prefetcher.step();
+      const int64_t width = call_.widths[line];
+      const TileSize size{tile.rows, std::min(width, tile.columns)};
+      values_[line] =
+          width == 0 ? Tile{spare(), 0, false} : execute(instructions_[line], size, at_.row * width + at_.column);
+    }
+  }
+
   void clear_sums(int64_t begin, int64_t end) const {
     for (const Instruction& instruction : instructions_) {
       if (instruction.opcode != Opcode::kColumnSum) continue;

@@ -8,7 +8,7 @@
 namespace ort_strategy {
 namespace {
 
-constexpr int64_t kTileElements = 1024;  // Half a dozen registers, and the tensors streaming past, fit in 32 KB.
+constexpr int64_t kTileElements = 2048;  // Four registers fit in 32 KB. Half and twice this both measured slower.
 constexpr int64_t kTaskElements = 16 * kTileElements;
 constexpr int64_t kMostRowBlocks = 64;  // Each block of rows keeps its own column sums until the end.
 constexpr int64_t kFewestRowsToSum = 16;
@@ -36,6 +36,7 @@ RowCall::RowCall(const RowProgram& program, const Tensor<int64_t>& sizes, const 
   const bool columns_alike = treats_columns_alike();
   if (columns_alike) choose_width();
   cut(columns_alike);
+  if (tile.count() <= kTaskElements) find_streams();  // Longer rows would leave the cache before their turn.
 }
 
 int64_t RowCall::size(int position) const {
@@ -149,6 +150,19 @@ void RowCall::cut(bool across_rows) {
   task.rows = std::max(ceil_div(kTaskElements, task.columns), ceil_div(rows, kMostRowBlocks));
   if (sums_columns) task.rows = std::max(task.rows, kFewestRowsToSum);
   task.rows = round_up(task.rows, tile.rows);
+}
+
+void RowCall::find_streams() {
+  for (size_t line = 0; line < widths.size(); ++line) {
+    const Instruction& instruction = program.instructions[line];
+    steps += is_step(line);
+    if (widths[line] != width) continue;
+    if (instruction.opcode == Opcode::kStore) {
+      streams.push_back({outputs[instruction.output].data, element_size(instruction.type)});
+    } else if (instruction.opcode == Opcode::kLoad) {
+      if (const auto stream = std::get<TileReader>(inputs[instruction.input]).stream()) streams.push_back(*stream);
+    }
+  }
 }
 
 }  // namespace ort_strategy

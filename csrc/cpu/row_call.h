@@ -6,6 +6,7 @@
 #include "random.h"
 #include "row_program.h"
 #include "tile_io.h"
+#include "tile_prefetch.h"
 
 namespace ort_strategy {
 
@@ -30,12 +31,20 @@ struct RowCall {
   // The cuts depend on shapes alone, so sums come out the same on any number of threads.
   TileSize tile, task;
 
+  // The tensors to fetch ahead, and the number of instructions that take long enough to hide it.
+  std::vector<Stream> streams;
+  int64_t steps = 0;
+  bool is_step(size_t line) const {
+    return program.instructions[line].opcode == Opcode::kPointwise && widths[line] == width;
+  }
+
  private:
   int64_t size(int position) const;
   int64_t checked_width(const Instruction& instruction, const Tensor<void>* tensors, const Outputs& results);
   bool treats_columns_alike() const;
   void choose_width();
   void cut(bool across_rows);
+  void find_streams();
 
   int64_t size_count_;
 };

@@ -44,6 +44,14 @@ constexpr TileFunction kFunctions[] = {
     define("maximum", [](Floats a, Floats b) { return maximum(a, b); }),
     define("minimum", [](Floats a, Floats b) { return minimum(a, b); }),
 
+    // CMakeLists.txt keeps the compiler from rounding these only once.
+    define("mul_mul", [](Floats a, Floats b, Floats c) { return a * b * c; }),
+    define("mul_add", [](Floats a, Floats b, Floats c) { return a * b + c; }),
+    define("mul_rsub", [](Floats a, Floats b, Floats c) { return c - a * b; }),
+    define("add_add", [](Floats a, Floats b, Floats c) { return a + b + c; }),
+    define("add_mul", [](Floats a, Floats b, Floats c) { return (a + b) * c; }),
+    define("sub_mul", [](Floats a, Floats b, Floats c) { return (a - b) * c; }),
+
     define("eq", [](Floats a, Floats b) { return truth(a == b); }),
     define("ne", [](Floats a, Floats b) { return truth(a != b); }),
     define("lt", [](Floats a, Floats b) { return truth(a < b); }),

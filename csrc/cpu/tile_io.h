@@ -1,8 +1,11 @@
 // Moves tiles between tensors, of any layout and element type, and float32 registers.
 #pragma once
 
+#include <optional>
+
 #include "tensor.h"
 #include "tile.h"
+#include "tile_prefetch.h"
 
 namespace ort_strategy {
 
@@ -16,6 +19,12 @@ class TileReader {
 
   // Whether neighbours in memory belong to successive runs, so that several runs are best read together.
   bool is_transposed() const { return axes_.size() > 1 && axes_[0].stride > 1 && axes_[1].stride == 1; }
+
+  // The memory of the sequence, if it is contiguous.
+  std::optional<Stream> stream() const {
+    if (axes_.size() > 1 || axes_[0].stride != 1) return std::nullopt;
+    return Stream{data_, element_size(type_)};
+  }
 
   // The elements from position `first` on, as rows of the given size: in place if they allow it, else in `spare`.
   Tile read(int64_t first, TileSize size, float* spare) const;

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from ort_strategy.compiler.fusion.assembly import add_kernel
+from ort_strategy.compiler.fusion.combination import combine
 from ort_strategy.compiler.fusion.grouping import Group, group_nodes
 from ort_strategy.compiler.fusion.preparation import prepare
 from ort_strategy.compiler.fusion.translation import Kernel, translate
@@ -43,7 +44,7 @@ def _translated(graph: Graph) -> list[Node | Kernel]:
             steps.append(step)
             in_memory.update(layout_of(value).base for value in step.inputs)
         elif results := [node.output for node in step.nodes if node.output in in_memory]:
-            kernel = translate(step, results)
+            kernel = combine(translate(step, results))
             steps.append(kernel)
             in_memory.update(layout_of(term.tensor).base for term in kernel.terms if term.tensor is not None)
     return steps[::-1]
