@@ -3,7 +3,10 @@
 
 #include <unistd.h>
 
-#include <optional>
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <thread>
 
 #include "gemm_tile.h"
 
@@ -12,7 +15,7 @@ namespace {
 
 // Each block of the depth is summed from zero, which also keeps long sums accurate.
 constexpr int64_t kMostDepth = kLanes == 16 ? 384 : 256;
-constexpr int64_t kRowsPackedAtOnce = 8 * kTileRows;
+constexpr int64_t kRowsPerBand = 8 * kTileRows;
 
 int64_t l2_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -33,7 +36,7 @@ struct Block {
   ProductSize size;
 };
 
-// Cuts the right operand into blocks, and visits them down the depth first.
+// Cuts the right operand into blocks, numbered down the depth first.
 class Blocks {
  public:
   explicit Blocks(ProductSize size) : size_(size) {
@@ -42,20 +45,17 @@ class Blocks {
     columns_ = even_block(size.columns, floats / depth_ / kTileColumns * kTileColumns, kTileColumns);
   }
 
-  // No other is larger.
-  Block first() const { return at(0, 0); }
+  int64_t count() const { return down() * ceil_div(size_.columns, columns_); }
 
-  std::optional<Block> after(const Block& block) const {
-    if (block.first_depth + depth_ < size_.depth) return at(block.first_depth + depth_, block.first_column);
-    if (block.first_column + columns_ < size_.columns) return at(0, block.first_column + columns_);
-    return std::nullopt;
-  }
-
- private:
-  Block at(int64_t depth, int64_t column) const {
+  // None is larger than the first.
+  Block operator[](int64_t index) const {
+    const int64_t depth = index % down() * depth_, column = index / down() * columns_;
     return {
         depth, column, {size_.rows, std::min(columns_, size_.columns - column), std::min(depth_, size_.depth - depth)}};
   }
+
+ private:
+  int64_t down() const { return ceil_div(size_.depth, depth_); }
 
   ProductSize size_;
   int64_t depth_, columns_;
@@ -96,41 +96,76 @@ bool finish_if_empty(ProductSize size, Result result) {
   return true;
 }
 
-void gemm_on_this_thread(ProductSize size, Matrix a, Matrix b, Result result) {
-  const Blocks blocks(size);
-  const ProductSize largest = blocks.first().size;
-  PackedMatrix packed_b(largest.depth, largest.columns);
-  // Contiguous rows of `a` are read in place. Others are packed, into panels an odd number of cache lines apart.
-  const bool packs_a = !a.columns.contiguous();
-  const int64_t band = packs_a ? kRowsPackedAtOnce : kTileRows;
-  const int64_t panel_stride = round_up(largest.depth * kTileRows, 32) + 16;
-  const Scratch<float> packed_a(packs_a ? band / kTileRows * panel_stride : 0);
+// A part of a product, worked off one band of rows and one block at a time. It is meant for one thread, but another
+// that has run out of work may join in: cores that are shared or wake late seldom finish together.
+class Part {
+ public:
+  Part(ProductSize size, Matrix a, Matrix b, Result result)
+      : a_(a), b_(b), result_(result), blocks_(size), bands_(ceil_div(size.rows, kRowsPerBand)), blocks_done_(bands_) {
+    std::uninitialized_value_construct_n(blocks_done_.data(), bands_);
+  }
 
-  for (std::optional<Block> block = blocks.first(), next; block; block = next) {
-    const int64_t depth = block->size.depth;
-    packed_b.pack(b.from(block->first_depth, block->first_column), depth, block->size.columns);
-    Lookahead next_b;
-    if ((next = blocks.after(*block))) {
-      next_b = {b.from(next->first_depth, next->first_column), next->size.depth, next->size.columns};
+  void work() {
+    const int64_t turns = blocks_.count() * bands_;
+    if (next_turn_ >= turns) return;
+    const ProductSize largest = blocks_[0].size;
+    PackedMatrix packed_b(largest.depth, largest.columns);
+    const Scratch<float> packed_a(a_.columns.contiguous() ? 0 : kRowsPerBand / kTileRows * panel_stride(largest.depth));
+
+    for (int64_t turn = next_turn_++; turn < turns;) {
+      const int64_t index = turn / bands_;
+      const Block block = blocks_[index];
+      packed_b.pack(b_.from(block.first_depth, block.first_column), block.size.depth, block.size.columns);
+      Lookahead next_b = lookahead_of(index + 1);
+      for (; turn / bands_ == index; turn = next_turn_++) {
+        // The blocks of a band are added up in order, whichever threads compute them.
+        std::atomic<int64_t>& done = blocks_done_[turn % bands_];
+        while (done.load(std::memory_order_acquire) < index) std::this_thread::yield();
+        multiply_band(turn % bands_ * kRowsPerBand, block, packed_a.data(), packed_b, next_b);
+        done.store(index + 1, std::memory_order_release);
+      }
     }
-    const Result target = part_for(*block, result);
-    for (int64_t first = 0; first < size.rows; first += band) {
-      const Matrix rows = a.from(first, block->first_depth);
-      const int64_t count = std::min(band, size.rows - first), following = std::min(band, size.rows - first - count);
+  }
+
+ private:
+  // An odd number of cache lines.
+  static int64_t panel_stride(int64_t depth) { return round_up(depth * kTileRows, 32) + 16; }
+
+  Lookahead lookahead_of(int64_t index) const {
+    if (index == blocks_.count()) return {};
+    const Block block = blocks_[index];
+    return {b_.from(block.first_depth, block.first_column), block.size.depth, block.size.columns};
+  }
+
+  // Contiguous rows of `a` are read in place, and `panels` is null. Others are packed there.
+  void multiply_band(int64_t top, const Block& block, float* panels, const PackedMatrix& b, Lookahead& next_b) const {
+    const int64_t depth = block.size.depth, stride = panel_stride(depth), step = panels ? kRowsPerBand : kTileRows;
+    const Result target = part_for(block, result_);
+    for (int64_t first = top; first < std::min(top + kRowsPerBand, block.size.rows); first += step) {
+      const Matrix rows = a_.from(first, block.first_depth);
+      const int64_t count = std::min(step, block.size.rows - first);
+      const int64_t following = std::min(step, block.size.rows - first - count);
       Lookahead next_a = following > 0 ? Lookahead(rows.from(count, 0), following, depth) : Lookahead();
-      if (packs_a) pack_narrow_panels(rows.transposed(), depth, count, packed_a.data(), panel_stride);
+      if (panels) pack_narrow_panels(rows.transposed(), depth, count, panels, stride);
       for (int64_t row = 0; row < count; row += kTileRows) {
-        const Matrix strip = packs_a ? Matrix{&packed_a[row / kTileRows * panel_stride], {1}, {kTileRows}} : rows;
-        multiply_strip(std::min<int64_t>(kTileRows, count - row), strip, packed_b, {0, 0, block->size},
+        const Matrix strip = panels ? Matrix{panels + row / kTileRows * stride, {1}, {kTileRows}} : rows;
+        multiply_strip(std::min<int64_t>(kTileRows, count - row), strip, b, {0, 0, block.size},
                        target.from(first + row, 0), next_a, next_b);
       }
     }
   }
-}
 
-// The size of the part of the result that one task computes. Tasks share nothing, so each reads its own rows of the
-// left operand and packs its own columns of the right one; this picks the split whose slowest thread finishes first.
-ProductSize choose_task_size(ProductSize size, int64_t threads, bool packs_a) {
+  const Matrix a_, b_;
+  const Result result_;
+  const Blocks blocks_;
+  const int64_t bands_;
+  const Scratch<std::atomic<int64_t>> blocks_done_;  // For each band.
+  std::atomic<int64_t> next_turn_ = 0;
+};
+
+// Each thread reads its own rows of the left operand and packs its own columns of the right one. This picks the split
+// whose largest part is finished first.
+ProductSize choose_part_size(ProductSize size, int64_t threads, bool packs_a) {
   // Handling one element of an operand takes as long as this many multiply-adds.
   const int64_t b_cost = 16, a_cost = packs_a ? 16 : 4;
   ProductSize best = size;
@@ -153,10 +188,11 @@ void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result) 
   if (finish_if_empty(size, result)) return;
   const Blocks blocks(size);
   Lookahead nothing;
-  for (std::optional<Block> block = blocks.first(); block; block = blocks.after(*block)) {
-    const Result target = part_for(*block, result);
+  for (int64_t index = 0, count = blocks.count(); index < count; ++index) {
+    const Block block = blocks[index];
+    const Result target = part_for(block, result);
     for (int64_t row = 0; row < size.rows; row += kTileRows) {
-      multiply_strip(std::min<int64_t>(kTileRows, size.rows - row), a.from(row, block->first_depth), b, *block,
+      multiply_strip(std::min<int64_t>(kTileRows, size.rows - row), a.from(row, block.first_depth), b, block,
                      target.from(row, 0), nothing, nothing);
     }
   }
@@ -165,13 +201,19 @@ void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result) 
 void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result) {
   if (finish_if_empty(size, result)) return;
   threads = threads.for_work(size.work());
-  const ProductSize task = choose_task_size(size, threads.count(), !a.columns.contiguous());
-  const int64_t across = ceil_div(size.columns, task.columns);
-  threads.for_each(ceil_div(size.rows, task.rows) * across, [&](int64_t index) {
-    const int64_t row = index / across * task.rows, column = index % across * task.columns;
-    const ProductSize part{std::min(task.rows, size.rows - row), std::min(task.columns, size.columns - column),
-                           size.depth};
-    gemm_on_this_thread(part, a.from(row, 0), b.from(0, column), result.from(row, column));
+  if (threads.count() == 1) return Part(size, a, b, result).work();
+
+  const ProductSize most = choose_part_size(size, threads.count(), !a.columns.contiguous());
+  std::deque<Part> parts;
+  for (int64_t row = 0; row < size.rows; row += most.rows) {
+    for (int64_t column = 0; column < size.columns; column += most.columns) {
+      const ProductSize part{std::min(most.rows, size.rows - row), std::min(most.columns, size.columns - column),
+                             size.depth};
+      parts.emplace_back(part, a.from(row, 0), b.from(0, column), result.from(row, column));
+    }
+  }
+  threads.for_each(std::ssize(parts), [&](int64_t own) {
+    for (size_t i = 0; i < parts.size(); ++i) parts[(own + i) % parts.size()].work();
   });
 }
 
