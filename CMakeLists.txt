@@ -35,7 +35,12 @@ endfunction()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 # An instruction that stands for two must round as they do.
-set_source_files_properties(csrc/cpu/tile_functions.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set(tile_options -ffp-contract=off)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # Interleaves the long chains of `erf` and the like, which GCC does not do by itself on x86.
+  list(APPEND tile_options -fschedule-insns -fsched-pressure)
+endif()
+set_source_files_properties(csrc/cpu/tile_functions.cpp PROPERTIES COMPILE_OPTIONS "${tile_options}")
 
 # One library for each instruction set, so that the linker can never mix their copies of an inline function.
 function(add_kernels isa)

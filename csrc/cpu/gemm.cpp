@@ -14,7 +14,7 @@ namespace ort_strategy {
 namespace {
 
 // Each block of the depth is summed from zero, which also keeps long sums accurate.
-constexpr int64_t kMostDepth = kLanes == 16 ? 384 : 256;
+constexpr int64_t kMostDepth = 384;
 constexpr int64_t kRowsPerBand = 8 * kTileRows;
 
 int64_t l2_cache_bytes() {
@@ -40,7 +40,7 @@ struct Block {
 class Blocks {
  public:
   explicit Blocks(ProductSize size) : size_(size) {
-    static const int64_t floats = std::clamp<int64_t>(l2_cache_bytes() * 3 / 8, 128 << 10, 768 << 10) / sizeof(float);
+    static const int64_t floats = std::clamp<int64_t>(l2_cache_bytes() / 2, 128 << 10, 768 << 10) / sizeof(float);
     depth_ = even_block(size.depth, kMostDepth, kLanes);
     columns_ = even_block(size.columns, floats / depth_ / kTileColumns * kTileColumns, kTileColumns);
   }
@@ -66,7 +66,7 @@ Result part_for(const Block& block, Result result) {
 }
 
 // Multiplies up to kTileRows rows of `a` by a block of `b`.
-void multiply_strip(int64_t height, Matrix a, const PackedMatrix& b, const Block& block, Result result,
+[[gnu::flatten]] void multiply_strip(int64_t height, Matrix a, const PackedMatrix& b, const Block& block, Result result,
                     Lookahead& next_a, Lookahead& next_b) {
   Strip strip;
   strip.a_step = a.columns.stride;
@@ -76,7 +76,14 @@ void multiply_strip(int64_t height, Matrix a, const PackedMatrix& b, const Block
     strip.addend[i] = result.addend_row(i);
     strip.result[i] = result.row(i);
   }
-  for (int64_t column = 0; column < block.size.columns; column += kTileColumns) {
+  int64_t column = 0;
+  // Whole tiles are inlined, which matters to a shallow product.
+  for (; height == kTileRows && column + kTileColumns <= block.size.columns; column += kTileColumns) {
+    const float* panel = b.panel(block.first_column + column) + block.first_depth * kTileColumns;
+    multiply_tile<kTileRows, kTileVectors>(strip, panel, kTileColumns, column, kLanes,
+                                           next_a.finished() ? next_b : next_a);
+  }
+  for (; column < block.size.columns; column += kTileColumns) {
     const int64_t width = std::min<int64_t>(kTileColumns, block.size.columns - column),
                   vectors = ceil_div(width, kLanes);
     const int64_t b_step = b.panel_width(block.first_column + column);

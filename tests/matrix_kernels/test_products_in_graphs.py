@@ -18,7 +18,8 @@ def test_a_linear_layer_is_one_kernel_with_no_copy():
 
 def test_residuals_and_sums_of_gradients_are_added_by_the_products():
     def function(x, first, second):
-        return F.linear(x, second) + (x + F.linear(x, first))
+        x = x + F.linear(x, first)
+        return F.linear(x, second) + x
 
     forward, backward = matches_eager(function, leaf(3, 5, 7), leaf(7, 7), leaf(7, 7))
     assert (forward["Product"], backward["Product"]) == (2, 4)
