@@ -38,6 +38,7 @@ def compile_graph(
     with _timed(export):
         try:
             target = Target.of(_device_of(example_inputs))
+            pipeline.simplify(module, options, target)
             overrides = pipeline.overrides(options, target)
             joint, signature, convention = aot.trace(module, example_inputs, overrides, pipeline.decompositions())
         except UnsupportedError as error:

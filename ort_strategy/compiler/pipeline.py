@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
 
 from ort_strategy.compiler.capture.operators import core_decompositions, is_composite
 from ort_strategy.compiler.fusion import fuse_rows
 from ort_strategy.compiler.lowering import Census, lower
 from ort_strategy.compiler.products import use_native_products
 from ort_strategy.compiler.reference import obstacle_to_comparison, reference_for
-from ort_strategy.compiler.rewrites import attention, cross_entropy, dropout, gradients, projected_loss
+from ort_strategy.compiler.rewrites import attention, cross_entropy, dropout, gradients, projected_loss, selections
 from ort_strategy.compiler.rewrites.subgraphs import with_subgraph
 from ort_strategy.compiler.scheduling import schedule
 from ort_strategy.ir import Graph
@@ -51,6 +52,12 @@ class Compiled:
     census: Census
     reference: Reference | None
     """What the first call is compared with, on a target that is not proven."""
+
+
+def simplify(module: fx.GraphModule, options: Options, target: Target) -> None:
+    """On Dynamo's graph. An operator that the user has redefined may not treat positions alike."""
+    if not user_symbolics() and not user_gradients():
+        selections.select_early(module, may_redraw=target.kernels is not None and not options.torch_rng)
 
 
 def overrides(options: Options, target: Target) -> dict[Any, Callable[..., Any]]:
