@@ -3,7 +3,14 @@
 import pytest
 from launching import ACCELERATE_LAUNCH, SCRIPTS, free_port, run_python
 
-SCENARIOS = ["plain", "mixed_precision", "regional_compilation", "save_and_load_state", "transformers_trainer"]
+SCENARIOS = [
+    "plain",
+    "mixed_precision",
+    "regional_compilation",
+    "ort_module",
+    "save_and_load_state",
+    "transformers_trainer",
+]
 
 
 def launch(folder, processes, *flags, env=None):

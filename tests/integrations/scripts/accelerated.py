@@ -34,11 +34,11 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def prepare(**arguments):
+def prepare(wrap=lambda model: model, **arguments):
     AcceleratorState._reset_state()
     accelerator, model = Accelerator(**arguments), Model()
     batches = DataLoader(TensorDataset(torch.randn(16, 6), torch.randint(3, (16,))), batch_size=4)
-    return accelerator, *accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.5), batches)
+    return accelerator, *accelerator.prepare(wrap(model), torch.optim.SGD(model.parameters(), 0.1, 0.5), batches)
 
 
 def train(accelerator, model, optimizer, batches):
@@ -47,7 +47,7 @@ def train(accelerator, model, optimizer, batches):
         optimizer.step()
         optimizer.zero_grad()
     plain = accelerator.unwrap_model(model, keep_torch_compile=False)
-    assert type(plain) is Model
+    assert type(getattr(plain, "module", plain)) is Model
     return list(plain.parameters())
 
 
@@ -78,6 +78,13 @@ def mixed_precision():
 def regional_compilation():
     regional = TorchDynamoPlugin(use_regional_compilation=True)
     compare(Model(), lambda: train(*prepare(dynamo_backend="no")), lambda: train(*prepare(dynamo_plugin=regional)))
+
+
+def ort_module():
+    from ort_strategy import ORTModule
+
+    plain = {"dynamo_backend": "no", "mixed_precision": "bf16"}
+    compare(Model(), lambda: train(*prepare(**plain)), lambda: train(*prepare(ORTModule, **plain)), tolerance=3e-2)
 
 
 def save_and_load_state():
