@@ -15,6 +15,7 @@ from torch._dynamo.utils import _get_error_on_graph_break, _set_error_on_graph_b
 
 from ort_strategy.compiler.capture.modules import hook_tables
 from ort_strategy.compiler.capture.repairs import tuples_keep_their_items
+from ort_strategy.compiler.capture.shortcuts import quick_tracing
 
 _SETTINGS = {
     "allow_rnn": True,
@@ -59,7 +60,11 @@ def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, u
     pgo._CODE_STATE = experience
     _set_error_on_graph_break(unbroken)
     try:
-        with config.patch(_SETTINGS | {"ignore_logging_functions": ignored}), tuples_keep_their_items():
+        with (
+            config.patch(_SETTINGS | {"ignore_logging_functions": ignored}),
+            tuples_keep_their_items(),
+            quick_tracing(),
+        ):
             yield
     finally:
         pgo._CODE_STATE = shared_experience

@@ -1,0 +1,63 @@
+"""Spares tracing the work that changes nothing in a graph. All of it is undone when the conversion ends."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo import symbolic_convert
+from torch.fx.experimental.sym_node import SymNode
+
+_ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min")
+_LOGIC = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+
+_active = threading.Lock()
+
+
+@contextlib.contextmanager
+def quick_tracing() -> Iterator[None]:
+    """May be nested. The caller holds Dynamo's compile lock."""
+    with contextlib.ExitStack() as stack:
+        if _active.acquire(blocking=False):
+            stack.callback(_active.release)
+            stack.enter_context(_remembered_arithmetic())
+            # It tokenises each source file that Dynamo enters, to name a function in a debug message.
+            stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda file, line: None))
+        yield
+
+
+def _remembered_arithmetic() -> contextlib.AbstractContextManager[Any]:
+    """Every traced tensor works out its strides, size and contiguity from the same few symbols.
+
+    So each answer is kept. An answer adds no guard: only branching on one does.
+    """
+    thread = threading.get_ident()
+
+    def remembered(method: Callable[..., Any], key_of: Callable[..., Any]) -> Callable[..., Any]:
+        answers: dict[Any, Any] = {}
+
+        def recall(node: SymNode, *operands: Any) -> Any:
+            shapes = node.shape_env
+            if shapes is None or threading.get_ident() != thread or (key := key_of(node, *operands)) is None:
+                return method(node, *operands)
+            key = key, shapes, shapes._replacements_version_counter
+            try:
+                return answers[key]
+            except KeyError:
+                return answers.setdefault(key, method(node, *operands))
+
+        return recall
+
+    keys: dict[str, Callable[..., Any]] = dict.fromkeys(_ARITHMETIC + _LOGIC, _key_of_pair)
+    keys |= {"maybe_as_int": lambda node: node._expr, "wrap_int": lambda node, number: (type(number), number)}
+    return patch.multiple(SymNode, **{name: remembered(getattr(SymNode, name), key) for name, key in keys.items()})
+
+
+def _key_of_pair(a: SymNode, b: SymNode) -> Any:
+    """Floats, and sizes that depend on data, are left to torch. A result belongs to the tracer that recorded it."""
+    if type(a._hint) in (int, bool) and type(b._hint) in (int, bool):
+        return a._expr, a.constant, b._expr, b.constant, torch._C._get_dispatch_mode(_PROXY)
+    return None
