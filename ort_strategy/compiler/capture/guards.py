@@ -6,6 +6,7 @@ They are made from inside the backend, so that they hold under a plain `torch.co
 import dataclasses
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 
 from torch import nn
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
@@ -36,7 +37,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
     adjusted = [
         dataclasses.replace(guard, create_fn=replacements[guard.create_fn], _hash=None)
         if guard.create_fn in replacements
-        else guard
+        else _past_problem_type(guard, output)
         for guard in guards
     ]
     if SkipCheck.BUILD_GRADIENT in skip_check:
@@ -53,6 +54,27 @@ def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
     revisions = registry.revision(), bridges.revision()
     root.add_lambda_guard(lambda _: (registry.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
+
+
+def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:
+    """A classifier of transformers fills in `config.problem_type` on its first call, and goes on as if it had been set.
+
+    So the graph of that call also fits the next.
+    """
+    source, effects = guard.originating_source, output.side_effects
+    if getattr(source, "member", None) != "problem_type" or output.resolve_source_value(source) is not None:
+        return guard
+    config = output.resolve_source_value(source.base)  # type: ignore[attr-defined]
+    is_theirs = guard.user_stack and "transformers" in Path(guard.user_stack[-1].filename).parts
+    if not (is_theirs and config in effects and effects.has_pending_mutation_of_attr(effects[config], "problem_type")):
+        return guard
+    settled = effects.load_attr(effects[config], "problem_type").as_python_constant()
+
+    def unset_or_settled(builder: GuardBuilder, guard: Guard) -> None:
+        text = f"{guard.name} == {settled!r}"
+        builder.get_guard_manager(guard).add_lambda_guard(lambda value: value in (None, settled), [text], None)
+
+    return dataclasses.replace(guard, create_fn=unset_or_settled, _hash=None)
 
 
 def _count_against_owner(builder: GuardBuilder, guard: Guard) -> None:
