@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
-from ort_strategy.cli import bench, doctor
+from ort_strategy.cli import bench, cache, doctor
 
 # Each module has a docstring, `add_arguments(parser)` and `run(args) -> int`, and imports torch only when run.
-_COMMANDS = {"doctor": doctor, "bench": bench}
+_COMMANDS = {"doctor": doctor, "bench": bench, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,19 +4,23 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
 from ort_strategy.compiler import pipeline
+from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.capture import aot
 from ort_strategy.compiler.capture.function import Runner
+from ort_strategy.compiler.capture.identity import share_memory
 from ort_strategy.compiler.capture.replay import Replay
 from ort_strategy.compiler.capture.watches import inner_uses
 from ort_strategy.compiler.fallbacks import record_device_without_provider, record_fallbacks
 from ort_strategy.compiler.partition import Backward, partition
+from ort_strategy.compiler.rewrites.subgraphs import SUBGRAPH
 from ort_strategy.compiler.saving import save_models
 from ort_strategy.compiler.specialisation import specialise
 from ort_strategy.compiler.stored_images import save_channels_last
@@ -30,6 +34,22 @@ from ort_strategy.runtime.sizes import readings
 from ort_strategy.runtime.target import Target, UnsupportedDevice
 from ort_strategy.symbolics.registry import user_gradients
 
+Present = tuple[bool, ...]
+"""Which of the differentiable results have a gradient."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that is known of a graph once it is traced. The disk cache pickles this."""
+
+    signature: aot.Signature
+    convention: aot.Convention
+    obstacle_to_replay: str | None
+    forward: Graph
+    backward: Backward
+    compiled: dict[Present | None, pipeline.Compiled] = field(default_factory=dict)
+    """The plans so far. Forward's is under None."""
+
 
 def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, export: Export
@@ -39,59 +59,83 @@ def compile_graph(
         try:
             target = Target.of(_device_of(example_inputs))
             pipeline.simplify(module, options, target)
-            overrides = pipeline.overrides(options, target)
-            joint, signature, convention = aot.trace(module, example_inputs, overrides, pipeline.decompositions())
+            entry = Entry(options, target)
+            trace = functools.partial(_trace, module, example_inputs, options, target, entry)
+            program, export.cached = entry.find_or_trace(module, example_inputs, trace)
         except UnsupportedError as error:
             return _leave_in_torch(module, error, options, export)
 
-        pipeline.rewrite(joint, pipeline.JOINT_REWRITES, target)
-        forward, backward = partition(joint, signature, fuses=target.kernels is not None)
-        save_channels_last(forward, backward, target)
-        plans = _Plans(backward, target, options, export)
+        plans = _Plans(program, entry, target, options, export)
         runner = Runner(
-            signature,
-            symbols=list(readings(forward.inputs).values()),
-            aliases=convention.aliases,
-            inner_uses=inner_uses(forward, signature),
-            forward=plans.load(forward, "forward"),
+            program.signature,
+            symbols=list(readings(program.forward.inputs).values()),
+            aliases=program.convention.aliases,
+            inner_uses=inner_uses(program.forward, program.signature),
+            forward=plans.forward(),
             backward_for=plans.backward_for,
-            replay=Replay(module, signature, _obstacle_to_replay(joint)),
+            replay=Replay(module, program.signature, program.obstacle_to_replay),
         )
-        return convention.wrap(runner.train if convention.has_backward else runner.infer)
+        return program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
+
+
+def _trace(module: fx.GraphModule, inputs: Sequence[Any], options: Options, target: Target, entry: Entry) -> Program:
+    overrides = pipeline.overrides(options, target)
+    joint, signature, convention = aot.trace(module, inputs, overrides, pipeline.decompositions())
+    if signature.mutated and share_memory(inputs):
+        entry.give_up("it changes an input in place, and AOTAutograd guards on how inputs overlap")
+    pipeline.rewrite(joint, pipeline.JOINT_REWRITES, target)
+    forward, backward = partition(joint, signature, fuses=target.kernels is not None, budget=options.memory_budget)
+    save_channels_last(forward, backward, target)
+    if any(node.op is SUBGRAPH for node in backward.graph.nodes):
+        entry.give_up("its backward runs a symbolic_override, which only this process could lower")
+    return Program(signature, convention, _obstacle_to_replay(joint), forward, backward)
 
 
 class _Plans:
     """Compiles and loads the plans of one graph. A backward is compiled when it is first needed."""
 
-    def __init__(self, backward: Backward, target: Target, options: Options, export: Export) -> None:
-        self._backward, self._target, self._options, self._export = backward, target, options, export
-        self._backwards: dict[tuple[bool, ...], Executor] = {}
+    def __init__(self, program: Program, entry: Entry, target: Target, options: Options, export: Export) -> None:
+        self._program, self._entry, self._target, self._options, self._export = program, entry, target, options, export
+        self._backwards: dict[Present, Executor] = {}
         self._lock = threading.Lock()
 
-    def backward_for(self, present: tuple[bool, ...]) -> Executor:
+    def forward(self) -> Executor:
+        return self._load(None, "forward")
+
+    def backward_for(self, present: Present) -> Executor:
         if present not in self._backwards:
             with self._lock, _timed(self._export):
                 if present not in self._backwards:
-                    graph = specialise(self._backward, present)
-                    pipeline.rewrite(graph, pipeline.BACKWARD_REWRITES, self._target)
-                    name = f"backward{len(self._backwards) or ''}"
-                    self._backwards[present] = self.load(graph, name, self._backward.activations)
+                    self._backwards[present] = self._load(present, f"backward{len(self._backwards) or ''}")
         return self._backwards[present]
 
-    def load(self, graph: Graph, name: str, activations: Collection[int] = ()) -> Executor:
-        compiled = pipeline.compile_plan(graph, self._target, activations)
+    def _load(self, present: Present | None, name: str) -> Executor:
+        known = self._program.compiled.get(present)
+        compiled = known or self._compile(present)
         if self._options.save_onnx:
             save_models(compiled.plan, self._options.save_onnx, f"{self._export.name}_{name}")
         try:
             executor = self._executor(compiled)
         except UnsupportedError as error:
             # It accepted each operator alone, so none can be singled out.
-            compiled = pipeline.compile_plan(graph, self._target, activations, refusal=str(error))
+            self._entry.give_up(error)
+            compiled = self._compile(present, refusal=str(error))
             executor = self._executor(compiled)
+        else:
+            if not known:
+                self._program.compiled[present] = compiled
+                self._entry.store(self._program)
         record_fallbacks(compiled.census.fallbacks, self._options, self._export)
         self._export.ort_nodes += compiled.census.ort_nodes
         self._export.torch_nodes += len(compiled.census.fallbacks)
         return executor
+
+    def _compile(self, present: Present | None, refusal: str | None = None) -> pipeline.Compiled:
+        if present is None:
+            return pipeline.compile_plan(self._program.forward, self._target, refusal=refusal)
+        graph = specialise(self._program.backward, present)
+        pipeline.rewrite(graph, pipeline.BACKWARD_REWRITES, self._target)
+        return pipeline.compile_plan(graph, self._target, self._program.backward.activations, refusal)
 
     def _executor(self, compiled: pipeline.Compiled) -> Executor:
         if compiled.reference is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ort_strategy.compiler.budget import within_budget
 from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.compiler.capture.operators import has_tag, is_view
 from ort_strategy.ir import Graph, Node, Value, values_in
@@ -27,8 +28,11 @@ class Backward:
     """The positions of the saved values that forward computed, as against those it was given."""
 
 
-def partition(joint: Graph, signature: Signature, fuses: bool) -> tuple[Graph, Backward]:
-    """The forward graph returns the results, then the saved values. `fuses` says that pointwise work is near free."""
+def partition(joint: Graph, signature: Signature, fuses: bool, budget: float) -> tuple[Graph, Backward]:
+    """The forward graph returns the results, then the saved values.
+
+    `fuses` says that pointwise work is near free. `budget` is the share of the activations to keep.
+    """
     arguments, tangents = joint.inputs[: signature.arguments], joint.inputs[signature.arguments :]
     results, gradients = joint.outputs[: signature.results], joint.outputs[signature.results :]
     forward = [node for node in joint.nodes if not node.origin.backward]
@@ -40,6 +44,8 @@ def partition(joint: Graph, signature: Signature, fuses: bool) -> tuple[Graph, B
     if fuses and tangents:
         kept.update(node.output for node in forward if node.op is SEED)  # Eight bytes stand for a whole mask.
         kept -= _cheap_to_derive(kept, joint, forward)
+    if budget < 1:
+        kept = within_budget(kept, forward, results, budget)
     saved = [value for value in values_in([arguments, [node.outputs for node in forward]]) if value in kept]
 
     forward_graph = Graph.extract(arguments, forward, [*results, *saved])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ort_strategy.compiler.capture.operators import has_tag, is_view
+from ort_strategy.compiler.capture.operators import has_tag, root_of
 from ort_strategy.compiler.partition import Backward
 from ort_strategy.ir import Graph, Origin, Value, values_in
 from ort_strategy.ir.layout import channels_first, channels_last
@@ -37,7 +37,7 @@ _KEEP_IMAGES = {
 def save_channels_last(forward: Graph, backward: Backward, target: Target) -> None:
     """Both graphs get a transposition, which lowering makes free. An operator left in torch sees eager's strides."""
     first_saved = len(forward.outputs) - backward.saved
-    images = _likely_images(forward, target) - set(map(_root, values_in(forward.outputs[:first_saved])))
+    images = _likely_images(forward, target) - set(map(root_of, values_in(forward.outputs[:first_saved])))
     graph, restored = backward.graph, {}
     nodes, graph.nodes = graph.nodes, []
     for position, value in enumerate(forward.outputs[first_saved:]):
@@ -62,10 +62,6 @@ def _likely_images(graph: Graph, target: Target) -> set[Value]:
         if gives_images:
             images.update(value for value in values_in(node.outputs) if len(value.type.shape) > 2)
     return images
-
-
-def _root(value: Value) -> Value:
-    return _root(value.node.args[0]) if value.node and is_view(value.op) else value
 
 
 def _transposed(graph: Graph, value: Value, order: tuple[int, ...], origin: Origin) -> Value:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, ViewAndM
 
 from ort_strategy.compiler.capture.conversion import convert
 from ort_strategy.compiler.capture.operators import overriding
+from ort_strategy.compiler.capture.shortcuts import quick_tracing
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 
@@ -93,6 +94,7 @@ def trace(
     """One pure ATen graph of forward and backward. Raises `UnsupportedError` if there can be none."""
     autocast = torch._C._is_any_autocast_enabled()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(quick_tracing())
         # Eager runs backward outside the autocast region.
         stack.enter_context(config.patch(backward_pass_autocast="off"))
         stack.enter_context(compiled_autograd._disable())
@@ -115,7 +117,10 @@ def trace(
     ]
     metadata.tokens = {}
     metadata.make_runtime_safe()
-    convention = Convention(metadata, state.aot_config, captured.wrappers, state.needs_autograd, detached, autocast)
+    # What only tracing needs is left out, so that the rest can be pickled.
+    aot_config = replace(state.aot_config, decompositions=None, aot_autograd_arg_pos_to_source=None)
+    wrappers = [wrapper for wrapper in captured.wrappers if wrapper.needs_post_compile]
+    convention = Convention(metadata, aot_config, wrappers, state.needs_autograd, detached, autocast)
     return graph, signature, convention
 
 

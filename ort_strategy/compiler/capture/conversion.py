@@ -54,7 +54,7 @@ def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable
         known.update(binds)
         args, kwargs = with_defaults(op, *map_arguments(argument, (tuple(args), node.kwargs)))
         ordered = ordered or bool(binds) or draws_random_numbers(op, args)
-        graph.nodes.append(Node(op, args, kwargs, outputs, _origin(node, op, node in backward), ordered, binds))
+        graph.nodes.append(Node(op, args, kwargs, outputs, origin_of(node, op, node in backward), ordered, binds))
         return results
 
     for node in module.graph.nodes:
@@ -140,7 +140,7 @@ def _hint(size: Any) -> int:
     return int(size.node.expr.xreplace({symbol: hints.get(symbol, 2) for symbol in size.node.expr.free_symbols}))
 
 
-def _origin(node: fx.Node, op: Any, backward: bool) -> Origin:
+def origin_of(node: fx.Node, op: Any, backward: bool) -> Origin:
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
     theirs = [frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER)] or frames
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}

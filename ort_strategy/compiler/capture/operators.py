@@ -10,6 +10,8 @@ from torch._C import DispatchKey
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._ops import OpOverload, resolve_key
 
+from ort_strategy.ir import Value
+
 aten = torch.ops.aten
 
 _AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
@@ -18,6 +20,11 @@ _AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
 def is_view(op: Any) -> bool:
     """Whether the results share the first argument's memory."""
     return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+
+
+def root_of(value: Value) -> Value:
+    """The value whose memory `value` is a view of, or else `value` itself."""
+    return root_of(value.node.args[0]) if value.node and is_view(value.op) else value
 
 
 def is_composite(op: OpOverload) -> bool:

@@ -1,0 +1,57 @@
+"""The name under which a graph is kept. It changes with anything that would change the compiled graph."""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy
+import onnx
+import onnx_ir
+import sympy
+import torch
+from torch import fx
+
+import ort_strategy
+from ort_strategy.compiler.cache.fingerprint import fingerprint
+from ort_strategy.compiler.capture import identity
+from ort_strategy.compiler.capture.assumptions import Assumptions
+from ort_strategy.options import Options
+from ort_strategy.runtime.ort import onnxruntime
+from ort_strategy.runtime.target import Target
+from ort_strategy.symbolics.registry import user_gradients, user_symbolics
+
+# These act before a graph exists, or when a plan is loaded.
+_OPTIONS_OUTSIDE_PLANS = {"capture", "exclude", "skip_check", "strict", "save_onnx", "cache_dir"}
+
+
+def _installation() -> Iterable[Any]:
+    """An editable install changes without a new version, so this package is known by its files."""
+    for folder in map(Path, ort_strategy.__path__):
+        for file in sorted([*folder.rglob("*.py"), *folder.glob("lib/*.so")]):
+            if file.is_file():
+                yield str(file.relative_to(folder)), hashlib.sha256(file.read_bytes()).digest()
+    yield [str(library.__version__) for library in (torch, onnxruntime, onnx, onnx_ir, sympy, numpy)]
+    yield sys.version, torch.version.git_version, onnxruntime.get_build_info(), onnxruntime.get_available_providers()
+
+
+# Taken on import: a file that is edited later is not the code that runs.
+_INSTALLATION = fingerprint(list(_installation()))
+
+
+def registrations() -> str:
+    """The user's symbolics and gradients, as they are now."""
+    return fingerprint(
+        [{str(op): rule for op, rule in rules.items()} for rules in (user_symbolics(), user_gradients())]
+    )
+
+
+def key_of(
+    module: fx.GraphModule, inputs: Sequence[Any], assumptions: Assumptions, options: Options, target: Target
+) -> str:
+    """Raises if there is any doubt that the key would cover everything."""
+    chosen = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _OPTIONS_OUTSIDE_PLANS}
+    traced = identity.describe_settings(), identity.describe_graph(module), identity.describe_inputs(module, inputs)
+    return fingerprint([_INSTALLATION, target, chosen, registrations(), traced, assumptions.describe()])

@@ -1,0 +1,25 @@
+"""What holds for every test."""
+
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+_VARIABLE = "ORT_STRATEGY_CACHE_DIR"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _caches():
+    """No test reads or writes the user's disk cache, and nor does a fixture that several share."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv(_VARIABLE, str(Path(folder, "shared")))
+        yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(_caches, monkeypatch):
+    """The test's own disk cache, which does not exist until something is stored."""
+    folder = _caches / uuid.uuid4().hex
+    monkeypatch.setenv(_VARIABLE, str(folder))
+    return folder
