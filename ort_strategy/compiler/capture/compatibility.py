@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import torch._dynamo  # Some of the modules that it loads cannot be the first to be imported.
 
 from ort_strategy.support import TORCH_CURE, is_tested_torch
 
