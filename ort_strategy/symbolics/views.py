@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 @built_in(aten.alias, aten.detach, aten.clone, aten._to_copy, aten.lift_fresh, aten.view.default, aten._unsafe_view)
-@built_in(aten.squeeze, aten.unsqueeze, aten._reshape_alias)
+@built_in(aten.squeeze, aten.unsqueeze, aten._reshape_alias, torch.ops.prims.convert_element_type.default)
 def same_elements(g: Builder, x: Tensor, *_: Any, **__: Any) -> Tensor:
     """Every result is given its traced shape and dtype, and memory of its own where torch needs that."""
     return x

@@ -132,7 +132,7 @@ def test_an_alternating_flag_exports_twice():
 
 
 def test_a_scheduled_float_becomes_an_input():
-    pair = Pair(Net(scaled))
+    pair = Pair(Net(scaled), strict=True)
     for number in range(6):
         pair.ort.scale = pair.eager.scale = 0.9**number
         pair.check()

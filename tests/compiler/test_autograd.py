@@ -109,6 +109,25 @@ def test_observing_a_result_that_the_graph_also_uses_is_refused():
     assert head.grad.eq(2).all()
 
 
+def test_autograd_grad_of_a_result_is_whole_or_refused():
+    pair, x = Pair(TwoHeads()), torch.randn(5, 4)
+
+    def whole(model):
+        head, _, hidden = model(x)
+        loss = head.square().sum()
+        return [
+            *torch.autograd.grad(loss, head, retain_graph=True),
+            *torch.autograd.grad(hidden.square().sum(), hidden, retain_graph=True),
+            *torch.autograd.grad(loss + hidden.sum(), model.body.weight),
+        ]
+
+    torch.testing.assert_close(whole(pair.ort), whole(pair.eager))
+    assert pair.report.ort_calls == 2
+    head, _, hidden = pair.ort(x)
+    with pytest.raises(UnsupportedError, match=r"autograd.grad.*exclude"):
+        torch.autograd.grad(head.sum() + hidden.sum(), hidden)
+
+
 LAYOUTS = {
     "transposed": lambda: torch.randn(4, 5).t(),
     "sliced": lambda: torch.randn(11, 9)[1::2, 1::2],

@@ -1,6 +1,7 @@
 """Converts a traced FX graph to this package's IR, after which nothing depends on torch's tracing state."""
 
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+import ort_strategy
 from ort_strategy.compiler.capture.operators import draws_random_numbers, with_defaults
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Node, Origin, Size, TensorType, Value, map_arguments, values_in
@@ -28,7 +30,7 @@ aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
+_TORCH_FOLDER, _OUR_FOLDER = (f"{Path(package.__file__).parent}{os.sep}" for package in (torch, ort_strategy))
 
 
 def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable[Any], backward: set[fx.Node]) -> Graph:
@@ -141,7 +143,8 @@ def _hint(size: Any) -> int:
 
 
 def origin_of(node: fx.Node, op: Any, backward: bool) -> Origin:
-    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    stack = _FRAME.finditer(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in stack if not frame["file"].startswith(_OUR_FOLDER)]
     theirs = [frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER)] or frames
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     return Origin(

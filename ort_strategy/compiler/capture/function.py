@@ -43,18 +43,17 @@ class Runner:
         return self.run(arguments)[0]
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
-        watches: list[Watch] = []
-        results = ORTFunction.apply(self, watches, *arguments)
-        for position, leads_to in self.inner_uses.items():
-            watches.append(Watch.start(results[position], leads_to))
+        watch = Watch(self.inner_uses)
+        results = ORTFunction.apply(self, watch, *arguments)
+        watch.start(results)
         return results
 
 
 class ORTFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runner: Runner, watches: list[Watch], *arguments: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, runner: Runner, watch: Watch, *arguments: Any) -> tuple[Any, ...]:
         outputs, ctx.bindings = runner.run(arguments)
-        ctx.runner, ctx.watches, ctx.ledger = runner, watches, active_ledger.get()
+        ctx.runner, ctx.watch, ctx.ledger = runner, watch, active_ledger.get()
         ctx.arguments = runner.replay.remember(arguments)
         results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
         ctx.save_for_backward(*saved)
@@ -75,8 +74,7 @@ class ORTFunction(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Any, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
         runner: Runner = ctx.runner
-        for watch in ctx.watches:
-            watch.check(all_gradients)
+        ctx.watch.check(all_gradients)
         gradients = [all_gradients[position] for position in runner.signature.differentiable]
         arguments = list(ctx.saved_tensors)
         if torch.is_grad_enabled():
