@@ -53,6 +53,10 @@ class Target:
         """Whether the native kernels, which compute in float32, can take `x`."""
         return self.kernels is not None and x.device == self.device and self.computing_dtype(x.dtype) == torch.float32
 
+    def prefers_gradient_kernels(self, dtype: torch.dtype) -> bool:
+        """A few of the training build's are quicker than stock operators. None is as quick as the native kernels."""
+        return self.training_build and self.provider == CPU and self.kernels is None and dtype == torch.float32
+
     def computing_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype that a symbolic works in for `dtype`. torch's own kernels widen half precision too."""
         return torch.float32 if dtype in HALF_DTYPES else dtype

@@ -133,6 +133,8 @@ def safe_softmax(g: Builder, x: Tensor, dim: int, dtype: torch.dtype | None) -> 
 
 @built_in(aten._softmax_backward_data)
 def softmax_backward(g: Builder, grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    if g.target.prefers_gradient_kernels(y.dtype) and y.rank and y.dim(dim) == y.rank - 1 and 0 not in y.shape:
+        return g.op("com.microsoft::SoftmaxGrad_13", grad, y, axis=-1, shape=y.shape)
     return y * (grad - (grad * y).sum(dim))
 
 

@@ -52,6 +52,11 @@ def layer_norm_backward(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
+    # That kernel needs a weight, and refuses rows of one element.
+    if g.target.prefers_gradient_kernels(x.dtype) and weight is not None and weight.count() != 1 and x.count() != 0:
+        results = [(x.dtype, x.shape), (x.dtype, weight.shape), (x.dtype, weight.shape)]
+        inputs = grad, x, weight, mean, scale
+        return g.ops("com.microsoft::LayerNormalizationGrad", *inputs, results=results, axis=-len(shape))
     return _standardise_backward(grad, x, mean, scale, weight, range(-len(shape), 0), range(x.rank - len(shape)))
 
 

@@ -183,4 +183,7 @@ class Tensor(Value):
         return self.g.primitive(prim, [self], self.dtype, shape, dims=reduced)
 
     def __matmul__(self, other: "Tensor") -> "Tensor":
-        return self.g.primitive(Prim.MATMUL, [self, other], self.dtype, (*self.shape[:-1], other.shape[-1]))
+        shape = (*self.shape[:-1], other.shape[-1])
+        if self.shape[-1] == 0:  # Older releases of ONNX Runtime refuse a sum of no terms.
+            return self.g.full(shape, 0, self.dtype)
+        return self.g.primitive(Prim.MATMUL, [self, other], self.dtype, shape)

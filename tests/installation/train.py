@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import logging
 import sys
 import warnings
 from pathlib import Path
@@ -46,6 +47,8 @@ def with_accelerate(model):
 
 def with_lightning(model):
     import lightning
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
     class Task(lightning.LightningModule):
         def training_step(self, batch):

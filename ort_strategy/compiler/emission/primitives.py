@@ -19,8 +19,6 @@ _SAME_IN_ONNX = {
     Prim.ABS: "Abs",
     Prim.EXP: "Exp",
     Prim.LOG: "Log",
-    Prim.SQRT: "Sqrt",
-    Prim.ERF: "Erf",
     Prim.SIN: "Sin",
     Prim.COS: "Cos",
     Prim.FLOOR: "Floor",
@@ -91,6 +89,19 @@ def _where(w: Writer, node: Node, condition: Value, chosen: Value, otherwise: Va
 
 def _is_plain_number(operand: Any) -> bool:
     return operand.op is Prim.SCALAR and repr(operand.node.kwargs["value"]) != "-0.0"
+
+
+@_rule(Prim.SQRT)
+def _sqrt(w: Writer, node: Node, x: Value) -> Value:
+    root = w.op("Sqrt", x)
+    # The training build gives NaN for infinity.
+    return w.op("Where", w.op("Equal", x, _number(w, node, math.inf)), x, root) if w.target.training_build else root
+
+
+@_rule(Prim.ERF)
+def _erf(w: Writer, node: Node, x: Value) -> Value:
+    # The training build gives 1 for NaN.
+    return w.op("Where", w.op("IsNaN", x), x, w.op("Erf", x)) if w.target.training_build else w.op("Erf", x)
 
 
 @_rule(Prim.SIGMOID)
