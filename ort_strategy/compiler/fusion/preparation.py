@@ -30,7 +30,8 @@ def _split_reduction(node: Node) -> Value | None:
         x = reduce(x.permute([*others, *rest]), range(len(others)))
     else:
         x = reduce(x.permute([*rest, *others]), range(len(rest), x.rank))
-    return x.reshape(node.output.type.shape)
+    # Only a value with memory of its own can leave the session.
+    return x.reshape(node.output.type.shape).copy()
 
 
 def _copy_views(node: Node) -> None:
