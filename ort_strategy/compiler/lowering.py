@@ -91,6 +91,8 @@ class _Lowering:
             raise KeptInTorch("it gives a size or a number that depends on the data")
         if node.ordered:
             raise KeptInTorch("it draws from torch's generator, checks a condition, or has another effect")
+        if not all(value.type.strided for value in [*node.inputs, *values_in(node.outputs)]):
+            raise KeptInTorch("ONNX Runtime has no sparse tensors")
         if node in self._storage_matters:
             raise KeptInTorch("as_strided reads the storage that torch gives its result")
         if (symbolic := symbolic_for(node.op)) is None:

@@ -13,7 +13,15 @@ from ort_strategy.compiler.fusion import fuse_rows
 from ort_strategy.compiler.lowering import Census, lower
 from ort_strategy.compiler.products import use_native_products
 from ort_strategy.compiler.reference import obstacle_to_comparison, reference_for
-from ort_strategy.compiler.rewrites import attention, cross_entropy, dropout, gradients, projected_loss, selections
+from ort_strategy.compiler.rewrites import (
+    attention,
+    cross_entropy,
+    dropout,
+    gradients,
+    projected_loss,
+    selections,
+    sparse_gradients,
+)
 from ort_strategy.compiler.rewrites.subgraphs import with_subgraph
 from ort_strategy.compiler.scheduling import schedule
 from ort_strategy.ir import Graph
@@ -29,6 +37,7 @@ aten = torch.ops.aten
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     aten.cross_entropy_loss.default: cross_entropy.cross_entropy,
     aten.dropout.default: dropout.dropout,
+    aten.embedding_backward.default: sparse_gradients.embedding_backward,
     aten.scaled_dot_product_attention.default: attention.attention,
 }
 """Traced in place of an operator, after autocast and before autograd.
@@ -36,7 +45,10 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
 Each takes the options, the target, the original operator and its arguments, and gives results with eager's strides.
 """
 
-JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = (projected_loss.drop_logits,)
+JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = (
+    projected_loss.drop_logits,
+    sparse_gradients.mark_sparse_values,
+)
 """On ATen operators, while forward and backward are one graph."""
 
 BACKWARD_REWRITES: Sequence[Callable[[Graph, Target], None]] = (projected_loss.fuse_logit_gradients,)

@@ -20,8 +20,6 @@ _refusals: dict[Hashable, str | None] = {}
 def check_tensors(node: Node, target: Target) -> None:
     """Raise `UnsupportedError` unless ONNX Runtime can hold every tensor of an ATen node."""
     for value in [*node.inputs, *values_in(node.outputs)]:
-        if not value.type.strided:
-            raise UnsupportedError("ONNX Runtime has no sparse tensors")
         if value.type.dtype not in ONNX_DTYPES:
             raise UnsupportedError(f"ONNX Runtime has no {value.type.dtype}")
         if value.type.device != target.device:
