@@ -37,6 +37,6 @@ def scalar_tensor(g: Builder, value: Scalar, **_: Any) -> Tensor:
 
 
 @built_in(aten.empty.memory_format, aten.empty_strided, aten.empty_permuted, aten.empty_like, aten.new_empty)
-@built_in(aten.new_empty_strided)
-def empty(g: Builder, *_: Any, **__: Any) -> Tensor:
+@built_in(aten.new_empty_strided, aten._efficientzerotensor.default)
+def zeros(g: Builder, *_: Any, **__: Any) -> Tensor:
     return g.full(g.result.shape, 0, g.result.dtype)

@@ -39,6 +39,11 @@ def index_select(g: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return take(g, x, dim, from_zero(g, index, x.shape[dim]))
 
 
+@built_in(aten.take.default)
+def take_elements(g: Builder, x: Tensor, index: Tensor) -> Tensor:
+    return take(g, x.reshape([x.count()]), 0, index)
+
+
 @built_in(aten.gather.default)
 def gather(g: Builder, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
     x, index = x.at_least_1d(), index.at_least_1d()

@@ -21,8 +21,10 @@ KEPT_IN_TORCH: dict[str, list[Any]] = {
         aten.bincount.default,
         aten._unique2.default,
     ],
+    "torch settles ties in a way of its own": [aten.topk.default, aten.histc.default],
     "it hands a number to Python": [aten._local_scalar_dense.default],
     "torch does in one kernel what would take many operators and far more memory": [
+        aten._grouped_mm.default,
         aten._embedding_bag.default,
         aten._embedding_bag_forward_only.default,
         aten._embedding_bag_backward.default,

@@ -1,4 +1,4 @@
-"""Layer and group normalisation, and their gradients."""
+"""Layer, group and weight normalisation, and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -83,3 +83,12 @@ def group_norm_backward(
     mean, scale = (tensor.reshape([batch, groups, 1, 1]) for tensor in (mean, scale))
     weight = None if weight is None else _grouped(weight, 1, channels, 1, groups)
     return _standardise_backward(grad, x, mean, scale, weight, within=(2, 3), across=(0, 3))
+
+
+@built_in(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(
+    g: Builder, grad: Tensor, direction: Tensor, length: Tensor, norm: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    along = (grad * direction).sum([other for other in range(direction.rank) if other != direction.dim(dim)])
+    length, norm = length.reshape(along.shape), norm.reshape(along.shape)
+    return length / norm * (grad - direction * (along / (norm * norm))), along / norm

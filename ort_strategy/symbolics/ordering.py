@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ort_strategy.ir import Size
 from ort_strategy.symbolics.builder import Builder
 from ort_strategy.symbolics.registry import built_in
 from ort_strategy.symbolics.tensor import Tensor
@@ -59,17 +58,12 @@ def _sort_key(g: Builder, x: Tensor) -> Tensor:
     return g.where(x.isnan(), math.inf, x.to(torch.float64).minimum(sys.float_info.max))
 
 
-@built_in(aten.topk.default)
-def topk(g: Builder, x: Tensor, k: Size, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
-    if x.rank == 0:
-        return x, g.scalar(0, torch.int64)
-    key, shape = _sort_key(g, x), g.result.shape
-    results = [(key.dtype, shape), (torch.int64, shape)]
-    _, positions = g.ops("TopK", key, [k], axis=dim, largest=int(largest), results=results)
-    return g.op("GatherElements", x, positions, axis=dim, shape=shape), positions
-
-
 @built_in(aten.sort.default, aten.sort.stable)
 def sort(g: Builder, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Tensor, Tensor]:
+    if x.rank == 0:
+        return x, g.scalar(0, torch.int64)
+    key = _sort_key(g, x)
+    results = [(key.dtype, x.shape), (torch.int64, x.shape)]
     # `TopK` is stable.
-    return topk(g, x, x.count(dim), dim, descending, sorted=True)
+    _, positions = g.ops("TopK", key, [x.shape[dim]], axis=dim, largest=int(descending), results=results)
+    return g.op("GatherElements", x, positions, axis=dim, shape=x.shape), positions

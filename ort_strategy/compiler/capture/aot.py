@@ -132,6 +132,10 @@ def _differentiate(
     )
     if held:
         raise UnsupportedError("its graph holds parameters of its own")
+    if shape_env is not None:
+        # Dynamo saw only forward. The gradient of `x[mask] = y` has a size that depends on the mask.
+        stack.callback(setattr, shape_env, "settings", shape_env.settings)
+        shape_env.settings = replace(shape_env.settings, allow_dynamic_output_shape_ops=True)
     state = aot_autograd.create_aot_state(stack, function, inputs, descriptions, aot_config, fake_mode, shape_env)
     captured = aot_stage1_graph_capture(state, function)
     if captured.maybe_subclass_meta is not None:
