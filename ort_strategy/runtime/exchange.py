@@ -11,25 +11,22 @@ from ort_strategy.runtime.ort import IS_TRAINING_BUILD, bindings
 OrtValue: TypeAlias = Any
 
 
-def to_ort(tensors: Iterable[torch.Tensor], converted: Iterable[OrtValue] = ()) -> Any:
-    values = bindings.OrtValueVector()
-    for tensor in tensors:
-        # DLPack would refuse strides, and silently drop torch's lazy negation.
-        tensor = tensor.resolve_neg().contiguous()
-        if IS_TRAINING_BUILD and tensor.dtype == torch.bool:
-            # That build is older than DLPack's type for booleans.
-            values.push_back(to_dlpack(tensor.view(torch.uint8)), True)
-        else:
-            values.push_back(to_dlpack(tensor))
-    for value in converted:
-        values.push_back(value)
-    return values
+def to_ort(tensors: Iterable[torch.Tensor]) -> list[OrtValue]:
+    # DLPack would refuse strides, and silently drop torch's lazy negation.
+    dense = [tensor.resolve_neg().contiguous() for tensor in tensors]
+    if not IS_TRAINING_BUILD:
+        return list(map(bindings.OrtValue.from_dlpack, map(to_dlpack, dense)))
+    # That build is older than DLPack's type for booleans.
+    flagged = [(x.view(torch.uint8), True) if x.dtype == torch.bool else (x, False) for x in dense]
+    return [bindings.OrtValue.from_dlpack(to_dlpack(x), is_bool) for x, is_bool in flagged]
 
 
-def reusable(tensors: Iterable[torch.Tensor]) -> list[OrtValue]:
-    """Tensors converted once, for any number of runs."""
-    values = to_ort(tensors)
-    return [values[position] for position in range(len(values))]
+def vector_of(values: Iterable[OrtValue]) -> Any:
+    vector = bindings.OrtValueVector()
+    append = vector.push_back
+    for value in values:
+        append(value)
+    return vector
 
 
 def to_torch(values: Any) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from ort_strategy.ir.graph import leaves, map_arguments
 from ort_strategy.options import SkipCheck
-from ort_strategy.runtime.exchange import OrtValue, reusable
+from ort_strategy.runtime.exchange import OrtValue, to_ort
 from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
 from ort_strategy.runtime.session import Session
 from ort_strategy.runtime.sizes import Bindings, Number, evaluate, symbols_in
@@ -92,7 +92,7 @@ class _SessionCall:
         tensors = [slots[index] for index in self._step.reads]
         if self._checks_device:
             self._check_device(tensors)
-        return self._session.run(tensors, self._feeds_for(bindings))
+        return self._session.run(to_ort(tensors) + self._feeds_for(bindings))
 
     def _check_device(self, tensors: list[torch.Tensor]) -> None:
         device = self._target.device
@@ -111,5 +111,5 @@ class _SessionCall:
                 torch.tensor(map_arguments(value_of, feed.content), dtype=feed.dtype, device="cpu")
                 for feed in self._step.feeds
             )
-            feeds = self._feeds[key] = reusable(tensors)
+            feeds = self._feeds[key] = to_ort(tensors)
         return feeds

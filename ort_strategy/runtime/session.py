@@ -10,7 +10,7 @@ import torch
 
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import NATIVE_DOMAIN
-from ort_strategy.runtime.exchange import OrtValue, to_ort, to_torch
+from ort_strategy.runtime.exchange import OrtValue, to_torch, vector_of
 from ort_strategy.runtime.ort import bindings, onnxruntime, share_arena
 from ort_strategy.runtime.providers import CUDA, FATAL_ONLY, CudaProvider, Provider
 from ort_strategy.runtime.target import Target
@@ -55,8 +55,8 @@ class Session:
         self._run_options = provider.run_options
         _live.add(self)
 
-    def run(self, inputs: Iterable[torch.Tensor], sizes: Iterable[OrtValue]) -> list[torch.Tensor]:
-        feeds, fetches = to_ort(inputs, sizes), bindings.OrtValueVector()
+    def run(self, inputs: Iterable[OrtValue]) -> list[torch.Tensor]:
+        feeds, fetches = vector_of(inputs), bindings.OrtValueVector()
         try:
             self._run(self._run_options, self._inputs, feeds, self._outputs, fetches, self._devices)
         except Exception as error:
