@@ -1,6 +1,6 @@
 """Splits a joint graph into forward and backward, choosing which values to save and which to compute again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -70,8 +70,18 @@ def _past_repeated_nodes(needed: Collection[Value], forward: list[Node]) -> set[
     return kept
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     return not node.ordered and (has_tag(node.op, torch.Tag.pointwise) or node.op in _FUSIBLE)
+
+
+def is_only_fused(value: Value, users: Mapping[Value, list[Node]]) -> bool:
+    """Whether backward uses `value` only pointwise."""
+    return all(
+        all(is_only_fused(view, users) for view in values_in(user.outputs))
+        if is_view(user.op)
+        else not user.origin.backward or is_pointwise(user)
+        for user in users[value]
+    )
 
 
 def _cheap_to_derive(kept: set[Value], joint: Graph, forward: list[Node]) -> set[Value]:
@@ -80,22 +90,13 @@ def _cheap_to_derive(kept: set[Value], joint: Graph, forward: list[Node]) -> set
     Computing them again happens inside a fused kernel, which is quicker than writing and reading them.
     """
     users = joint.users()
-
-    def is_only_fused(value: Value) -> bool:
-        return all(
-            all(map(is_only_fused, values_in(user.outputs)))
-            if is_view(user.op)
-            else not user.origin.backward or _is_pointwise(user)
-            for user in users[value]
-        )
-
     derivable, dropped = set(kept), set()
     for node in forward:
-        is_cheap = _is_pointwise(node) and node.op is not aten.sum.dim_IntList
+        is_cheap = is_pointwise(node) and node.op is not aten.sum.dim_IntList
         is_free = not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING)
         if (is_cheap or is_free) and derivable.issuperset(node.inputs):
             derivable.update(values_in(node.outputs))
-            dropped.update(value for value in values_in(node.outputs) if value in kept and is_only_fused(value))
+            dropped.update(value for value in values_in(node.outputs) if value in kept and is_only_fused(value, users))
     return dropped
 
 

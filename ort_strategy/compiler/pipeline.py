@@ -18,6 +18,7 @@ from ort_strategy.compiler.rewrites import (
     cross_entropy,
     dropout,
     gradients,
+    images,
     projected_loss,
     selections,
     sparse_gradients,
@@ -47,6 +48,8 @@ Each takes the options, the target, the original operator and its arguments, and
 
 JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = (
     projected_loss.drop_logits,
+    images.forget_pooled_inputs,
+    images.repeat_batch_norms,
     sparse_gradients.mark_sparse_values,
 )
 """On ATen operators, while forward and backward are one graph."""

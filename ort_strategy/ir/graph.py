@@ -19,7 +19,7 @@ class Origin:
     module: str = ""
     backward: bool = False
     checkpointed: bool = False
-    """Whether the user asked for the result to be recomputed in backward."""
+    """Whether backward computes the result again, as it does where the user checkpoints."""
 
 
 @dataclass(eq=False, repr=False)

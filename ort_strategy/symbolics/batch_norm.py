@@ -1,6 +1,7 @@
 """Batch normalisation and its gradient."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,24 @@ from ort_strategy.symbolics.registry import built_in
 from ort_strategy.symbolics.tensor import Tensor
 
 aten = torch.ops.aten
+
+_library = torch.library.Library("ort_strategy", "FRAGMENT")
+_library.define(
+    "normalise(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor scale) -> Tensor", tags=[torch.Tag.pointwise]
+)
+NORMALISE = torch.ops.ort_strategy.normalise.default
+"""The last step of a batch norm, once the moments are known."""
+
+
+def _normalise_in_torch(x: torch.Tensor, *vectors: Any) -> torch.Tensor:
+    weight, bias, mean, scale = vectors
+    gain = scale if weight is None else scale * weight
+    offset = -mean * gain if bias is None else bias - mean * gain
+    shape = [-1, *[1] * (x.dim() - 2)]
+    return (x * gain.view(shape) + offset.view(shape)).to(x.dtype)
+
+
+_library.impl(NORMALISE, _normalise_in_torch, "CompositeExplicitAutograd")
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -26,6 +45,11 @@ def _normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tens
     gain = scale if weight is None else scale * _per_channel(weight, x)
     offset = x.g.pointwise(Prim.FMA, -mean, gain, 0 if bias is None else _per_channel(bias, x))
     return x.g.pointwise(Prim.FMA, x, gain, offset)
+
+
+@built_in(NORMALISE)
+def normalise(g: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor) -> Tensor:
+    return _normalise(x, weight, bias, _per_channel(mean, x), _per_channel(scale, x))
 
 
 @built_in(aten._native_batch_norm_legit_no_training.default)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ort_strategy.ir import Shape, Size, numel
+from ort_strategy.ir import Shape, Size, layout_of, numel
+from ort_strategy.ir.layout import channels_first
 from ort_strategy.symbolics.builder import Builder, broadcast_shapes
 from ort_strategy.symbolics.checks import from_zero
+from ort_strategy.symbolics.images import stored
 from ort_strategy.symbolics.registry import KeptInTorch, built_in
 from ort_strategy.symbolics.tensor import Tensor
 
@@ -25,6 +27,12 @@ def from_either_end(g: Builder, index: Tensor, length: Size) -> Tensor:
 def take(g: Builder, x: Tensor, dim: int, positions: Tensor) -> Tensor:
     """The slices of `x` along `dim` at `positions`, whose dimensions take the place of `dim`."""
     dim = x.dim(dim)
+    if dim > 1 and positions.rank == 1 and layout_of(x).has_channels_last:  # Whole pixels move.
+        return _take(g, stored(x), dim - 1, positions).permute(channels_first(x.rank))
+    return _take(g, x, dim, positions)
+
+
+def _take(g: Builder, x: Tensor, dim: int, positions: Tensor) -> Tensor:
     return g.op("Gather", x, positions, axis=dim, shape=(*x.shape[:dim], *positions.shape, *x.shape[dim + 1 :]))
 
 

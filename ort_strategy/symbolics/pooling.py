@@ -16,8 +16,9 @@ aten = torch.ops.aten
 
 Results = tuple[Tensor, ...]
 
-POOLING: set[Any] = set()
-"""Every operator that has its symbolic here."""
+_KINDS = ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "avg_pool{}d", "_adaptive_avg_pool{}d")
+POOLING = {getattr(aten, kind.format(axes)).default for kind in _KINDS for axes in (2, 3)}
+POOLING_GRADIENTS = {getattr(aten, f"{kind.format(axes)}_backward").default for kind in _KINDS for axes in (2, 3)}
 
 
 def _pooling(name: str) -> Callable[[Symbolic], Symbolic]:
@@ -25,8 +26,7 @@ def _pooling(name: str) -> Callable[[Symbolic], Symbolic]:
 
     def decorate(symbolic: Symbolic) -> Symbolic:
         for axes in (2, 3):
-            POOLING.add(op := getattr(aten, name.format(axes)).default)
-            built_in(op)(functools.partial(symbolic, axes))
+            built_in(getattr(aten, name.format(axes)).default)(functools.partial(symbolic, axes))
         return symbolic
 
     return decorate

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ort_strategy.ir import Size, numel
+from ort_strategy.ir import Size, layout_of, numel
+from ort_strategy.ir.layout import channels_last
 from ort_strategy.symbolics.builder import Builder
 from ort_strategy.symbolics.checks import from_zero
 from ort_strategy.symbolics.indexing import MASK_DTYPES, Selection, take
@@ -33,7 +34,10 @@ def put_slices(g: Builder, x: Tensor, dim: int, positions: Tensor, slices: Tenso
 
 def sum_slices(g: Builder, terms: Tensor, dim: int, positions: Tensor, length: Size) -> Tensor:
     """The gradient of `take`: slice `i` of the result is the sum of the slices of `terms` whose position is `i`."""
-    terms = terms.transpose(0, dim)
+    dim = terms.dim(dim)
+    stored_order = channels_last(terms.rank) if layout_of(terms).has_channels_last else range(terms.rank)
+    order = [dim, *(other for other in stored_order if other != dim)]
+    terms = terms.permute(order)
     shape = (length, *terms.shape[1:])
     if g.target.kernels and terms.dtype == torch.float32:
         rows = terms.reshape([terms.shape[0], numel(shape[1:])])
@@ -41,7 +45,7 @@ def sum_slices(g: Builder, terms: Tensor, dim: int, positions: Tensor, length: S
         total = g.native("EmbeddingGrad", rows, positions, g.sizes([length]), results=results)[0].reshape(shape)
     else:
         total = put_slices(g, g.full(shape, 0, terms.dtype), 0, positions, terms, "add")
-    return total.transpose(0, dim)
+    return total.unpermute(order)
 
 
 def _add_slices(g: Builder, x: Tensor, dim: int, positions: Tensor, terms: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import nn
 from ort_strategy import Options, ORTModule, report
 from ort_strategy.errors import ORTWarning
 from ort_strategy.runtime.native import kernel_library
+from ort_strategy.symbolics.batch_norm import NORMALISE
 
 pytestmark = pytest.mark.skipif(
     getattr(kernel_library(), "isa", "portable") == "portable", reason="convolutions stay in torch here"
@@ -43,10 +44,11 @@ def small_resnet():
         (lambda: [nn.Conv1d(3, 10, 5, 3), nn.MaxPool1d(2), nn.ConvTranspose1d(10, 4, 4, 2, 1)], (2, 3, 41)),
         (lambda: [nn.Conv2d(4, 6, (2, 3), padding="same", dilation=2, groups=2), nn.AvgPool2d(3, 2, 1)], (2, 4, 9, 7)),
         (lambda: [nn.ConvTranspose2d(6, 9, 3, (2, 3), 1, (1, 2), 3, dilation=2), nn.Conv2d(9, 2, 1)], (1, 6, 5, 4)),
+        (lambda: [nn.Conv2d(2, 5, 1), nn.Conv2d(5, 3, 3, padding=(1, 2), padding_mode="reflect")], (2, 2, 4, 7)),
         (lambda: [nn.Conv3d(2, 5, 3, padding=1), nn.MaxPool3d(2), nn.AdaptiveAvgPool3d((1, 2, 2))], (2, 2, 4, 6, 7)),
         (lambda: [nn.Conv2d(3, 5, 3), nn.AdaptiveMaxPool2d(3), nn.AvgPool2d(2, 1)], (3, 9, 10)),
     ],
-    ids=["1-D", "grouped", "transposed", "3-D", "no batch"],
+    ids=["1-D", "grouped", "transposed", "reflected", "3-D", "no batch"],
 )
 def test_layers_match_eager(layers, shape):
     forward, backward = matches_eager(nn.Sequential(*layers()), leaf(*shape))
@@ -68,6 +70,26 @@ def test_an_image_is_transposed_only_where_it_enters(tmp_path):
     copies = [program for program in programs if program.count(b"\n") == 1]
     assert len(copies) == 2  # The input, once in each direction.
     assert "Transpose" not in {node.op_type for node in nodes}
+
+
+def test_backward_repeats_batch_norms_and_needs_no_pooled_input():
+    def large_tensors_saved(net):
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(x.data_ptr(), x), lambda x: x):
+            net(x)
+        return sum(tensor.numel() == 2 * 5 * 8 * 6 for tensor in saved.values())
+
+    net, x = nn.Sequential(*unit(3, 5)[:2], nn.SiLU(), nn.MaxPool2d(2)), leaf(2, 3, 8, 6)
+    module = ORTModule(net, Options(strict=True))
+    torch.testing.assert_close(results_and_gradients(module, [x]), results_and_gradients(net, [x]), rtol=0, atol=1e-4)
+    assert (large_tensors_saved(module), large_tensors_saved(net)) == (1, 3)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_repeated_batch_norm_can_run_in_torch(affine):
+    x, (weight, bias) = torch.randn(4, 3, 5), torch.randn(2, 3) if affine else (None, None)
+    expected, mean, scale = torch.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)
+    torch.testing.assert_close(NORMALISE(x, weight, bias, mean, scale), expected)
 
 
 def test_training_follows_eager_through_changes_of_size_and_mode():
