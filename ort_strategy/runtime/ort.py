@@ -48,6 +48,14 @@ IS_TRAINING_BUILD = hasattr(bindings, "TrainingAgent")
 """Whether this is `onnxruntime-training[-cpu]`, which has gradient kernels and ends at 1.19.2."""
 
 
+_ARENA = {
+    # Free blocks merge only within a region. Pages cost nothing until they are written, so the first can be large.
+    "initial_chunk_size_bytes": 512 * 2**20,
+    # By default a block may be up to twice what was asked for, and the rest of it serves nobody.
+    "max_dead_bytes_per_chunk": 1,
+}
+
+
 @functools.cache
 def share_arena() -> None:
     """Register one CPU arena for every session that asks for it. With one each, memory grows with their number."""
@@ -55,7 +63,7 @@ def share_arena() -> None:
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
     try:
-        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(_ARENA))
     except RuntimeError as error:
         if "already been registered" not in str(error):
             raise
