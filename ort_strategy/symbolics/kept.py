@@ -35,6 +35,8 @@ KEPT_IN_TORCH: dict[str, list[Any]] = {
         aten._pdist_backward.default,
         aten._ctc_loss.default,
         aten._ctc_loss_backward.default,
+        aten.mkldnn_rnn_layer.default,
+        aten.mkldnn_rnn_layer_backward.default,
         aten.grid_sampler_2d.default,
         aten.grid_sampler_2d_backward.default,
         aten.grid_sampler_3d.default,
