@@ -12,7 +12,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from ort_strategy.callbacks.rehearsal import StepEnded, rehearsal, run_step, takes_iterator
+from ort_strategy.callbacks.rehearsal import StepEnded, copy_batch, rehearsal, run_step, takes_iterator
 from ort_strategy.compiler.capture.modules import uncompiled
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.integrations.lightning_base import Callback, has_forward
@@ -61,7 +61,7 @@ class ONNXExport(Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._batch is None:
-            self._batch = apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().clone(), allow_frozen=True)
+            self._batch = copy_batch(batch)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """Later than `on_train_end`, where SWA and EMA hand their averages to the model."""

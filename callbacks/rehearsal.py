@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 # What every module has (its children, its hooks) is structure; only its tensors are state.
 _STRUCTURE = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class StepEnded(BaseException):
@@ -27,9 +28,13 @@ class StepEnded(BaseException):
 def rehearsal(trainer: Any, module: Any) -> Iterator[None]:
     """Give `module` copies of its weights, buffers and attributes, and put the originals back afterwards.
 
-    The copies have no gradients and none of DDP's hooks. Logging does nothing, and the random state is restored.
+    The copies have no gradients and none of DDP's hooks. Logging does nothing. The random state and the learning
+    rates are restored.
     """
-    attributes = {part: dict(vars(part)) for part in (*module.modules(), trainer.strategy)}
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    tables = [vars(part) for part in (*module.modules(), trainer.strategy, *schedulers)]
+    tables += [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    originals = [dict(table) for table in tables]
     weights = [(weight, weight.requires_grad, weight.grad) for weight in module.parameters()]
     copies: dict[int, Any] = {}
     try:
@@ -45,16 +50,16 @@ def rehearsal(trainer: Any, module: Any) -> Iterator[None]:
         with _isolated_randomness(module.device), torch.enable_grad():
             yield
     finally:
-        for part, state in attributes.items():
-            vars(part).clear()
-            vars(part).update(state)
+        for table, original in zip(tables, originals, strict=True):
+            table.clear()
+            table.update(original)
         for weight, requires_grad, gradient in weights:
             weight.requires_grad_(requires_grad).grad = gradient
 
 
 def run_step(trainer: Any, module: Any, batch: Any, batch_idx: int) -> Any:
     """What `training_step` returns for a copy of `batch`, or the value that ended it early."""
-    arguments = [_duplicate(batch, {}), batch_idx]
+    arguments = [copy_batch(batch), batch_idx]
     if len(inspect.signature(module.training_step).parameters) == 1:
         arguments.pop()
     try:
@@ -62,6 +67,14 @@ def run_step(trainer: Any, module: Any, batch: Any, batch_idx: int) -> Any:
             return module.training_step(*arguments)
     except StepEnded as ended:
         return ended.value
+
+
+def copy_batch(batch: Any) -> Any:
+    """A batch is plain data, in a container of any class. One that cannot be copied whole has its tensors copied."""
+    try:
+        return copy.deepcopy(batch)
+    except (RuntimeError, TypeError):
+        return _duplicate(batch, {})
 
 
 def takes_iterator(module: Any) -> bool:
@@ -84,7 +97,7 @@ def _duplicate(value: Any, copies: dict[int, Any]) -> Any:
     """Copy tensors and the containers that hold them. `copies` keeps tied weights tied."""
     if id(value) not in copies:
         copies[id(value)] = duplicate = value
-        if isinstance(value, nn.Parameter):
+        if isinstance(value, (nn.Parameter, *_GENERATORS)):
             duplicate = copy.deepcopy(value)
         elif isinstance(value, Tensor):
             duplicate = value.detach().clone().requires_grad_(value.requires_grad)

@@ -1,6 +1,7 @@
 """The callbacks, in real runs."""
 
 import random
+import types
 
 import lightning.pytorch as pl
 import numpy as np
@@ -95,13 +96,22 @@ class Stateful(Classifier):
         self.accuracy = MulticlassAccuracy(3)
         self.history = []
         self.count = 0
+        self.generator = torch.Generator().manual_seed(0)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return types.SimpleNamespace(x=batch[0], y=batch[1])
 
     def training_step(self, batch, batch_idx):
-        batch[0].add_(random.random() + np.random.rand())
-        logits = self.net(batch[0])
-        loss = F.cross_entropy(logits, batch[1])
-        self.accuracy(logits, batch[1])
-        self.log_dict({"loss": loss, "accuracy": self.accuracy}, on_epoch=True)
+        batch.x.add_(random.random() + np.random.rand() + torch.rand(1, generator=self.generator))
+        logits = self.net(batch.x)
+        loss = F.cross_entropy(logits, batch.y)
+        self.accuracy(logits, batch.y)
+        self.log_dict({"loss": loss, "accuracy": self.accuracy}, on_epoch=True, batch_size=4)
+        self.lr_schedulers().step()
         self.history.append(loss.item())
         self.count += 1
         return {"loss": loss}
