@@ -115,7 +115,7 @@ def assert_same_change(start, expected, actual, tolerance=1e-4):
 def assert_on_ort(module):
     report = ort_strategy.report(module)
     assert report.ort_calls > 0 and report.ort_nodes > 0, report
-    assert not report.limits_reached, report
+    assert not report.limits_reached and all(fallback.deliberate for fallback in report.fallbacks), report
     return report
 
 

@@ -16,6 +16,7 @@ from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.capture import aot
 from ort_strategy.compiler.capture.function import Runner
 from ort_strategy.compiler.capture.identity import share_memory
+from ort_strategy.compiler.capture.progress import announced
 from ort_strategy.compiler.capture.replay import Replay
 from ort_strategy.compiler.capture.watches import inner_uses
 from ort_strategy.compiler.fallbacks import record_device_without_provider, record_fallbacks
@@ -26,7 +27,7 @@ from ort_strategy.compiler.specialisation import specialise
 from ort_strategy.compiler.stored_images import save_channels_last
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
-from ort_strategy.ledger import Export, Fallback
+from ort_strategy.ledger import Export, Fallback, active_ledger
 from ort_strategy.options import Options
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
@@ -98,13 +99,14 @@ class _Plans:
         self._program, self._entry, self._target, self._options, self._export = program, entry, target, options, export
         self._backwards: dict[Present, Executor] = {}
         self._lock = threading.Lock()
+        self._ledger = active_ledger.get()
 
     def forward(self) -> Executor:
         return self._load(None, "forward")
 
     def backward_for(self, present: Present) -> Executor:
         if present not in self._backwards:
-            with self._lock, _timed(self._export):
+            with self._lock, _timed(self._export), announced(self._ledger, "a backward pass"):
                 if present not in self._backwards:
                     self._backwards[present] = self._load(present, f"backward{len(self._backwards) or ''}")
         return self._backwards[present]

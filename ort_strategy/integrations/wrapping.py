@@ -29,8 +29,9 @@ _BOOKKEEPING = {
     ),
     "core.optimizer.LightningOptimizer": ("step",),
 }
-# Where Dynamo finds `global_step`, `current_epoch` and the index of the batch.
-_COUNTERS = (r".*\.fit_loop\..*\.(completed|processed)$", r"L\['args'\]\[1\]$", r"L\['batch_idx'\]$")
+# Where Dynamo finds `global_step` and `current_epoch`, and the index of the batch in a captured step.
+_COUNTERS = (r".*\.fit_loop\..*\.(completed|processed)$",)
+_BATCH_INDEX = (r"L\['args'\]\[1\]$", r"L\['batch_idx'\]$")
 _COMPILED_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -49,6 +50,7 @@ class Wrapping:
         self._step: ExitStack | None = None
         self._training = False
         self._calls_forward = _calls_own_forward(type(module))
+        self._counters = symbolic_integers(_COUNTERS + _BATCH_INDEX * (options.capture == "step"))
         _drop_torch_compile(module)
         keep_bookkeeping_in_python()
         self._tree = self._capture(options)
@@ -58,9 +60,9 @@ class Wrapping:
         self.end_step()
         self._tree.refresh()  # A hook may have replaced a child.
         self._step, self._training = ExitStack(), training
+        self._step.enter_context(self._counters)
         if training and self.options.capture == "step":
             self._step.enter_context(captured_method(self._tree, "training_step"))
-            self._step.enter_context(symbolic_integers(_COUNTERS))
         elif self._calls_forward:
             self._step.enter_context(captured_method(self._tree, "forward"))
 

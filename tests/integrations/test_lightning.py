@@ -93,16 +93,16 @@ def test_an_existing_module_runs_unchanged():
     assert "aten::detach" in profile.operators and not profile.operators & MATRIX_PRODUCTS
 
 
-def test_forward_may_log():
+def test_forward_may_log_and_read_the_trainers_counters():
     class Logging(Classifier):
         def forward(self, x):
-            logits = self.net(x)
+            logits = self.net(x) * (1 + self.current_epoch + self.global_step / 10)
             self.log("spread", logits.std())
             return logits
 
         logits = Classifier.__call__
 
-    _, model = fit_both(Logging, loader(48))
+    _, model = fit_both(Logging, loader(24), max_epochs=2)
     assert "spread" in model.trainer.callback_metrics
     assert report(model).exports == 1
 
@@ -377,8 +377,8 @@ def test_a_device_with_no_provider_is_refused(monkeypatch):
         run.fit(Classifier(), loader())
 
 
-@pytest.mark.parametrize(("moment", "lines"), [(0.0, 2), (600.0, 0)])
-def test_a_slow_export_is_announced_through_the_progress_bar(moment, lines, monkeypatch):
+@pytest.mark.parametrize(("moment", "graphs"), [(0.0, 2), (600.0, 0)])
+def test_a_slow_export_is_announced_through_the_progress_bar(moment, graphs, monkeypatch):
     class Bar(pl.callbacks.TQDMProgressBar):
         def print(self, message):
             printed.append(message)
@@ -386,4 +386,4 @@ def test_a_slow_export_is_announced_through_the_progress_bar(moment, lines, monk
     printed = []
     monkeypatch.setattr(progress, "MOMENT", moment)
     trainer("ort", enable_progress_bar=True, callbacks=Bar()).fit(Classifier(), loader())
-    assert [line.split()[0] for line in printed] == ["Exporting", "Exported"][:lines]
+    assert [line.split()[0] for line in printed] == ["Exporting", "Exported"] * graphs

@@ -1,8 +1,9 @@
 """Telling the user that a pause is an export."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from weakref import WeakKeyDictionary
 
 from torch._dynamo.callback import CallbackArgs, callback_handler
@@ -14,44 +15,47 @@ MOMENT = 2.0
 
 Speaker = Callable[[str], None]
 
+_speakers: WeakKeyDictionary[Ledger, Speaker] = WeakKeyDictionary()
+_conversion = contextlib.ExitStack()  # Dynamo converts one frame at a time.
+
 
 def announce_exports(ledger: Ledger, say: Speaker | None) -> None:
     """Have `say` told of each slow export that is charged to `ledger`, while it runs. `None` stops that."""
     if say is None:
-        _ANNOUNCER.speakers.pop(ledger, None)
+        _speakers.pop(ledger, None)
         return
-    _ANNOUNCER.speakers[ledger] = say
-    if _ANNOUNCER.start not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(_ANNOUNCER.start)
-        callback_handler.register_end_callback(_ANNOUNCER.end)
+    _speakers[ledger] = say
+    if _start_conversion not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(_start_conversion)
+        callback_handler.register_end_callback(_end_conversion)
 
 
-class _Announcer:
-    """Dynamo compiles one frame at a time, so one timer is enough."""
+@contextlib.contextmanager
+def announced(ledger: Ledger, what: str) -> Iterator[None]:
+    """If this block takes more than a moment, tell the ledger's speaker that it is exporting `what`."""
+    if (say := _speakers.get(ledger)) is None:
+        yield
+        return
+    start, done = time.perf_counter(), threading.Event()
 
-    def __init__(self) -> None:
-        self.speakers: WeakKeyDictionary[Ledger, Speaker] = WeakKeyDictionary()
-        self._timer: threading.Timer | None = None
-        self._announced_to: Speaker | None = None
-        self._started = 0.0
+    def speak() -> None:
+        if not done.wait(MOMENT):
+            say(f"Exporting {what} to ONNX Runtime; later steps reuse it...")
+            done.wait()
+            say(f"Exported in {time.perf_counter() - start:.1f} s.")
 
-    def start(self, _: CallbackArgs) -> None:
-        if (say := self.speakers.get(active_ledger.get())) is not None:
-            self._started = time.perf_counter()
-            self._timer = threading.Timer(MOMENT, self._announce, [say])
-            self._timer.start()
-
-    def end(self, _: CallbackArgs) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer.join()
-        say, self._timer, self._announced_to = self._announced_to, None, None
-        if say is not None:
-            say(f"Exported in {time.perf_counter() - self._started:.1f} s.")
-
-    def _announce(self, say: Speaker) -> None:
-        self._announced_to = say
-        say("Exporting a graph to ONNX Runtime; later steps reuse it...")
+    speaker = threading.Thread(target=speak, daemon=True)
+    speaker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        speaker.join()
 
 
-_ANNOUNCER = _Announcer()
+def _start_conversion(_: CallbackArgs) -> None:
+    _conversion.enter_context(announced(active_ledger.get(), "a graph"))
+
+
+def _end_conversion(_: CallbackArgs) -> None:
+    _conversion.close()

@@ -58,9 +58,14 @@ class WithForward(Classifier):
         return self(x)
 
 
+class CallsForwardByName(WithForward):
+    def logits(self, x):
+        return self.forward(x)
+
+
 def accumulation_and_tiny_buckets():
     tiny = {"bucket_cap_mb": 1e-5}
-    compare(WithForward, DDPStrategy(**tiny), ORTStrategy(**tiny), accumulate_grad_batches=2)
+    compare(CallsForwardByName, DDPStrategy(**tiny), ORTStrategy(**tiny), accumulate_grad_batches=2)
 
 
 class TwoHeads(nn.Module):
