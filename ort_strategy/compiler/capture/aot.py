@@ -146,7 +146,7 @@ def _differentiate(
 
 def _converted(joint: fx.GraphModule, metadata: ViewAndMutationMeta) -> tuple[Graph, Signature]:
     inputs = [node for node in joint.graph.find_nodes(op="placeholder") if not isinstance(node.meta["desc"], _TOKENS)]
-    output = joint.graph.output_node()
+    output: Any = joint.graph.output_node()
     outputs = [
         pair for pair in zip(output.args[0], output.meta["desc"], strict=True) if not isinstance(pair[1], _TOKENS)
     ]

@@ -30,7 +30,7 @@ aten = torch.ops.aten
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
-_TORCH_FOLDER, _OUR_FOLDER = (f"{Path(package.__file__).parent}{os.sep}" for package in (torch, ort_strategy))
+_TORCH_FOLDER, _OUR_FOLDER = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, ort_strategy.__file__))
 
 
 def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable[Any], backward: set[fx.Node]) -> Graph:

@@ -102,14 +102,14 @@ class Doorway:
         if active is not None and hook_is_on:
             return active
         if torch._C._current_graph_task_id() != -1:  # Activation checkpointing must recompute as it computed.
-            return self._tracer_in_forward and self._tracer_in_forward()
+            return self._tracer_in_forward() if self._tracer_in_forward else None
         if active is not None:
             tracer = None
         elif self.trees:
             tracer = None if self.trees[-1].looks_through(self.module) else self.trees[-1].tracer
         else:
             tracer = waiting_tracer.get()
-        self._tracer_in_forward = tracer and weakref.ref(tracer)
+        self._tracer_in_forward = weakref.ref(tracer) if tracer else None
         return tracer
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:

@@ -47,4 +47,5 @@ def discard_graphs(codes: Iterable[types.CodeType], bucket: int, conversions: Co
         for entry in cached_graphs(code, bucket, conversions):
             # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.
             CleanupManager.instance._remove_id(id(entry.code))
+            assert entry.guard_manager.extra_state is not None
             entry.guard_manager.extra_state.invalidate(entry, DeletedGuardManagerWrapper("discarded"))

@@ -17,7 +17,7 @@ def tuples_keep_their_items() -> Iterator[None]:
 
     def remember_items(self: UserDefinedTupleVariable, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if self.init_args and type(self) is UserDefinedTupleVariable:
+        if self.init_args and self._base_vt is not None and type(self) is UserDefinedTupleVariable:
             self.init_args = [self._base_vt]
 
     UserDefinedTupleVariable.__init__ = remember_items  # type: ignore[method-assign]

@@ -78,7 +78,8 @@ class Replay:
     def _find_obstacle(self, module: fx.GraphModule) -> str | None:
         if self._signature.mutated:
             return "changes a buffer or an input in place"
-        if not self._takes_same_arguments or len(module.graph.output_node().args[0]) != self._signature.results:
+        results: Any = module.graph.output_node().args[0]
+        if not self._takes_same_arguments or len(results) != self._signature.results:
             return "takes or returns tensors that share memory"
         graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
         targets = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
