@@ -86,7 +86,7 @@ class ORTModule(nn.Module):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         value = getattr(self.module, name)
         if not torch.compiler.is_dynamo_compiling() and inspect.ismethod(value) and value.__self__ is self.module:
-            return self._ort_capture.around(value)  # type: ignore[operator]
+            return self._ort_capture.around(value)
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:

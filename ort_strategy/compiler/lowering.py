@@ -186,7 +186,8 @@ class _Lowering:
         root = value
         while root.node and is_view(root.op):
             root = root.node.args[0]
-        tensor = self._for_torch(root)
+        self._for_torch(root)
+        tensor = self._in_torch[root]
         if root in self._in_ort and tensor.node and runs_on_ort(tensor.node):
             layout = layout_of(self._in_ort[value]) if value in self._in_ort else None
             if layout and layout.base is tensor:

@@ -77,8 +77,8 @@ def simplify(module: fx.GraphModule, options: Options, target: Target) -> None:
 
 def overrides(options: Options, target: Target) -> dict[Any, Callable[..., Any]]:
     """What tracing calls in place of an operator. The user's registrations come before the package's."""
-    ours = {op: functools.partial(function, options, target) for op, function in SUBSTITUTES.items()}
-    table = ours | {op: functools.partial(with_subgraph, f) for op, f in user_symbolics().items() if is_composite(op)}
+    table: dict[Any, Callable[..., Any]] = {op: functools.partial(f, options, target) for op, f in SUBSTITUTES.items()}
+    table |= {op: functools.partial(with_subgraph, f) for op, f in user_symbolics().items() if is_composite(op)}
     for op, rule in user_gradients().items():
         table[op] = functools.partial(gradients.with_gradient, op, rule, table.get(op))
     return table

@@ -76,7 +76,7 @@ class Tracer:
 
     def _capture(self, entry: Callable[..., Any], target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         while True:
-            set_eval_frame(_callback_from_stance(self._converter))
+            set_eval_frame(_callback_from_stance(self._converter))  # type: ignore[arg-type]
             try:
                 return entry(target, args, kwargs)
             except LookAgain:

@@ -262,7 +262,7 @@ def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
     code = frame.f_code
     if entries.is_entry(code):
         target = frame.f_locals[code.co_varnames[0]]
-        function = type(target).forward if target is owner else target
+        function = type(target).forward if isinstance(target, nn.Module) else target
         name = type(target).__name__ if target is owner else getattr(target, "__qualname__", type(target).__name__)
         code = getattr(function, "__code__", code)
     elif code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):

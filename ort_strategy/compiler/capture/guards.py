@@ -6,6 +6,7 @@ They are made from inside the backend, so that they hold under a plain `torch.co
 import dataclasses
 import weakref
 from collections.abc import Iterable
+from typing import Any
 from pathlib import Path
 
 from torch import nn
@@ -49,7 +50,9 @@ def adjust_guards(skip_check: SkipCheck) -> None:
 
 def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
     """Dynamo's guard on torch's settings, less the thread count, which concerns sessions and not graphs."""
-    state = builder.check_fn_manager.global_state = builder.check_fn_manager.output_graph.global_state_guard
+    manager = builder.check_fn_manager
+    assert manager.output_graph is not None
+    state = manager.global_state = manager.output_graph.global_state_guard
     root = builder.guard_manager.root
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
     revisions = registry.revision(), bridges.revision()
@@ -70,7 +73,7 @@ def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:
         return guard
     settled = effects.load_attr(effects[config], "problem_type").as_python_constant()
 
-    def unset_or_settled(builder: GuardBuilder, guard: Guard) -> None:
+    def unset_or_settled(builder: Any, guard: Guard) -> None:
         text = f"{guard.name} == {settled!r}"
         builder.get_guard_manager(guard).add_lambda_guard(lambda value: value in (None, settled), [text], None)
 
@@ -83,7 +86,7 @@ def _count_against_owner(builder: GuardBuilder, guard: Guard) -> None:
     Dynamo does that for the objects that a graph is tied to. Naming one without a guard leaves the graph shareable.
     """
     # Graphs that Dynamo has dropped, and dead references, would count against everybody.
-    nobody = weakref.ref(nn.Module)
+    nobody: weakref.ref[object] = weakref.ref(nn.Module)
     for entry in _debug_get_cache_entry_list(builder.f_code):
         if isinstance(entry.guard_manager, DeletedGuardManagerWrapper):
             entry.guard_manager.id_matched_objs[""] = nobody

@@ -61,5 +61,5 @@ class Writer:
     def constant(self, tensor: torch.Tensor) -> onnx_ir.Value:
         name = f"constant_{len(self.initializers)}"
         content = onnx_ir.tensor(tensor.detach().cpu().contiguous(), name=name)
-        self.initializers.append(onnx_ir.val(name, content.dtype, content.shape, const_value=content))
+        self.initializers.append(onnx_ir.val(name, content.dtype, tuple(tensor.shape), const_value=content))
         return self.initializers[-1]
