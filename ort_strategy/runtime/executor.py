@@ -77,7 +77,7 @@ def _reader(item: Any) -> Callable[[list[Any], Bindings], Any]:
 
 class _TorchCall:
     def __init__(self, step: TorchStep) -> None:
-        self._function = _CALLERS.get(step.op, step.op)
+        self._function: Callable[..., Any] = _CALLERS.get(step.op, step.op)
         self._args, self._kwargs, self._binds = _reader(step.args), _reader(step.kwargs), step.binds
 
     def __call__(self, slots: list[Any], bindings: Bindings) -> list[Any]:

@@ -6,8 +6,8 @@ They are made from inside the backend, so that they hold under a plain `torch.co
 import dataclasses
 import weakref
 from collections.abc import Iterable
-from typing import Any
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
