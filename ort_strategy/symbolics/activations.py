@@ -25,7 +25,7 @@ def threshold_backward(g: Builder, grad: Tensor, x: Tensor, threshold: Scalar) -
 
 @built_in(aten.hardtanh_backward.default)
 def hardtanh_backward(g: Builder, grad: Tensor, x: Tensor, low: Scalar, high: Scalar) -> Tensor:
-    return g.where((x <= low) | (x >= high), 0, grad)
+    return g.where((x > low) & (x < high), grad, 0)
 
 
 @built_in(aten.leaky_relu.default)

@@ -21,7 +21,12 @@ KEPT_IN_TORCH: dict[str, list[Any]] = {
         aten.bincount.default,
         aten._unique2.default,
     ],
-    "torch settles ties in a way of its own": [aten.topk.default, aten.histc.default],
+    "torch settles ties in a way of its own": [
+        aten.topk.default,
+        aten.sort.default,
+        aten.sort.stable,
+        aten.histc.default,
+    ],
     "it hands a number to Python": [aten._local_scalar_dense.default],
     "torch does in one kernel what would take many operators and far more memory": [
         aten._grouped_mm.default,

@@ -68,6 +68,8 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
     rules = dict(_core_aten_decompositions_post_autograd())
     # This rule returns other values than the operator's own backward expects.
     del rules[aten._scaled_dot_product_flash_attention_for_cpu.default]
+    # And this one draws other numbers than eager does.
+    del rules[aten.bernoulli.default]
     return rules
 
 

@@ -1,9 +1,6 @@
-"""Extremes, their positions, and sorting. As in torch, NaN wins every extreme and sorts last."""
+"""Extremes and their positions. As in torch, NaN wins every extreme."""
 
-import math
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -49,21 +46,3 @@ def argmax(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
 @built_in(aten.argmin.default)
 def argmin(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return min_along(g, x, dim, keepdim)[1]
-
-
-def _sort_key(g: Builder, x: Tensor) -> Tensor:
-    """`TopK` cannot order NaN, so NaN becomes infinity, and infinity the largest finite number."""
-    if not x.dtype.is_floating_point:
-        return x.to(torch.int64)
-    return g.where(x.isnan(), math.inf, x.to(torch.float64).minimum(sys.float_info.max))
-
-
-@built_in(aten.sort.default, aten.sort.stable)
-def sort(g: Builder, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> tuple[Tensor, Tensor]:
-    if x.rank == 0:
-        return x, g.scalar(0, torch.int64)
-    key = _sort_key(g, x)
-    results = [(key.dtype, x.shape), (torch.int64, x.shape)]
-    # `TopK` is stable.
-    _, positions = g.ops("TopK", key, [x.shape[dim]], axis=dim, largest=int(descending), results=results)
-    return g.op("GatherElements", x, positions, axis=dim, shape=x.shape), positions
