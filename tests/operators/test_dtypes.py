@@ -1,0 +1,65 @@
+"""A whole transformer block in each floating dtype, and promotion between dtypes."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graph_kit import Compiled, assert_same, on_ort, outcome
+
+
+def block(x, attention, up, down, labels):
+    heads = F.linear(F.layer_norm(x, [32]), attention).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
+    x = x + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+    x = x + F.linear(F.silu(F.linear(F.rms_norm(x, [32], eps=1e-5), up)), down)
+    return x, F.cross_entropy(x.flatten(0, 1), labels)
+
+
+def inputs_in(dtype):
+    torch.manual_seed(0)
+    tensors = [torch.randn(3, 11, 32), *(torch.randn(shape) / 6 for shape in [(96, 32), (48, 32), (32, 48)])]
+    # Values that every dtype holds exactly.
+    return [*((x * 16).round().div(16).to(dtype).requires_grad_() for x in tensors), torch.randint(32, (33,))]
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_float64_is_never_computed_in_float32(native):
+    inputs = inputs_in(torch.float64)
+    assert_same(on_ort(block, *inputs, native=native), outcome(block, inputs), tolerance=1e-13)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_is_as_accurate_as_eagers(dtype, native):
+    inputs, exact = inputs_in(dtype), outcome(block, inputs_in(torch.float64))
+    actual, expected = on_ort(block, *inputs, native=native), outcome(block, inputs)
+    assert_same(actual, expected)
+    for ours, eagers, truth in zip(actual["gradients"], expected["gradients"], exact["gradients"], strict=True):
+        assert (ours - truth).norm() <= 1.25 * (eagers - truth).norm()
+
+
+def test_dtypes_promote_as_in_eager():
+    def mix(*tensors):
+        pairs = itertools.combinations(tensors, 2)
+        mixed = [(x * y, x / (y + 1), x * y[1], x < y, torch.where(x > 0, x, y), torch.cat([x, y])) for x, y in pairs]
+        return mixed, [(x * 2, x + 0.5, x.sum(), x.exp(), x == 1) for x in tensors]
+
+    dtypes = [torch.bool, torch.int32, torch.int64, torch.bfloat16, torch.float16, torch.float32, torch.float64]
+    inputs = [torch.tensor([0, 1.3, 2.7]).to(dtype) for dtype in dtypes]
+    assert_same(on_ort(mix, *inputs), outcome(mix, inputs))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "falls_back"),
+    [
+        (lambda x: x.erf() * 2, torch.float64, {"aten.erf.default"}),
+        (lambda x: x @ x + 1, torch.int16, {"aten.mm.default"}),
+        (lambda x: (x * 1j).abs().sin(), torch.float32, {"aten.mul.Tensor", "aten.abs.default"}),
+    ],
+)
+def test_only_the_operators_that_lack_a_dtype_fall_back(function, dtype, falls_back):
+    inputs = [torch.tensor([[1, 2], [0, 3]], dtype=dtype)]
+    compiled = Compiled(function, inputs)
+    assert_same(outcome(compiled, inputs), outcome(function, inputs))
+    assert {fallback.op for fallback in compiled.fallbacks} == falls_back
+    assert compiled.export.ort_nodes == 1
