@@ -9,7 +9,7 @@ import pytest
 import pytorch_lightning
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 from lightning_kit import (
@@ -200,8 +200,11 @@ def test_stochastic_weight_averaging_with_batch_norm():
     fit_both(build, callbacks=lambda: [StochasticWeightAveraging(0.05, swa_epoch_start=2)], max_epochs=3)
 
 
+@pytest.mark.skipif(not hasattr(pl.callbacks, "EMAWeightAveraging"), reason="needs Lightning 2.6")
 def test_exponential_moving_average():
-    eager, model = fit_both(Classifier, loader(), loader(), callbacks=lambda: [EMAWeightAveraging(decay=0.5)])
+    eager, model = fit_both(
+        Classifier, loader(), loader(), callbacks=lambda: [pl.callbacks.EMAWeightAveraging(decay=0.5)]
+    )
     torch.testing.assert_close(model.trainer.callback_metrics, eager.trainer.callback_metrics)
 
 
