@@ -4,12 +4,14 @@ import difflib
 import weakref
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from types import FunctionType
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ort_strategy.compiler.capture.doorways import Doorway
 from ort_strategy.compiler.capture.modules import named_tree, uncompiled
+from ort_strategy.compiler.capture.opaque import reconsider
 from ort_strategy.ledger import Fallback, Ledger
 
 ModuleTest = Callable[[nn.Module], bool]
@@ -66,6 +68,9 @@ class Model:
         if (root := self.root) is not None:
             for module in root.modules():
                 self._doorway(module)
+                forward = type(module).forward
+                if isinstance(forward, FunctionType) and str(forward.__module__).startswith("torch.nn."):
+                    reconsider(forward)  # Any `torch.compile` that meets a layer's own frame skips it for everyone.
 
     @staticmethod
     def _doorway(module: nn.Module) -> Doorway:

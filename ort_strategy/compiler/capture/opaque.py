@@ -24,6 +24,11 @@ def keep_in_python(function: FunctionType) -> None:
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
+def reconsider(function: FunctionType) -> None:
+    """Have `function`'s frames offered for capture again, if Dynamo has marked its code to be skipped for good."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
+
+
 def is_bookkeeping(code: CodeType) -> bool:
     """Whether `code` belongs to a library that always runs in Python."""
     return code.co_filename.startswith(_folders())

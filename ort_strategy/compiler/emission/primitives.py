@@ -100,8 +100,8 @@ def _sqrt(w: Writer, node: Node, x: Value) -> Value:
 
 @_rule(Prim.ERF)
 def _erf(w: Writer, node: Node, x: Value) -> Value:
-    # The training build gives 1 for NaN.
-    return w.op("Where", w.op("IsNaN", x), x, w.op("Erf", x)) if w.target.training_build else w.op("Erf", x)
+    # Older releases give 1 for NaN.
+    return w.op("Where", w.op("IsNaN", x), x, w.op("Erf", x))
 
 
 @_rule(Prim.SIGMOID)
