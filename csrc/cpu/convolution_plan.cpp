@@ -79,8 +79,10 @@ void ConvolutionPlan::add_phase(const Spatial& first) {
     bool meets = true;
     for (int axis = 0; axis < 3; ++axis) {
       const int64_t along = at[axis] * sliding.dilation[axis], back = first[axis] + sliding.padding[axis] - along;
-      meets &= !transposed || back % sliding.stride[axis] == 0;
-      offset += from[axis] * (transposed ? back / sliding.stride[axis] + margin[axis] : along);
+      const int64_t stride = sliding.stride[axis], nearest = transposed ? back / stride : -back;
+      const int64_t furthest = nearest + (phase.sources.size[axis] - 1) * (transposed ? 1 : stride);
+      meets &= (!transposed || back % stride == 0) && furthest >= 0 && nearest < source.size[axis];
+      offset += from[axis] * (nearest + margin[axis]);
     }
     if (!meets) continue;
     used.emplace_back(tap, offset);
@@ -158,7 +160,8 @@ void ConvolutionPlan::unpack(Threads threads, const float* packed, int64_t copie
   for_each_square(threads, [&](int64_t at, int64_t lane_stride, int64_t lanes, int64_t count, const auto& place) {
     Floats square[kLanes] = {};
     for (int i = 0; i < count; ++i)
-      for (int64_t copy = 0; copy < copies; ++copy) square[i] += load(packed + copy * copy_stride + place(i));
+      for (int64_t copy = 0; copy < copies && place(i) >= 0; ++copy)
+        square[i] += load(packed + copy * copy_stride + place(i));
     transpose(square);
     for (int i = 0; i < lanes; ++i) store_lanes(filters + at + i * lane_stride, square[i], count);
   });

@@ -22,7 +22,7 @@ inline std::pair<int64_t, int64_t> share(int64_t total, int64_t parts, int64_t i
 inline int64_t copies_of_sums(int64_t pixels, int64_t count) {
   constexpr int64_t kFewestPixels = 512, kMostSums = 1 << 20, kMostCopies = 16;
   return std::bit_floor<uint64_t>(
-      std::clamp<int64_t>(std::min(pixels / kFewestPixels, kMostSums / count), 1, kMostCopies));
+      std::clamp<int64_t>(std::min(pixels / kFewestPixels, kMostSums / std::max<int64_t>(count, 1)), 1, kMostCopies));
 }
 
 // The offsets of the pixels of a batch of evenly spaced grids, in ascending order.

@@ -139,8 +139,9 @@ bool suits(const ConvolutionPlan& plan) {
   const int64_t channels = std::min(plan.source.channels, plan.target.channels);
   const auto [slices, height, width] = plan.target.size;
   return plan.window == Spatial{1, 3, 3} && plan.sliding.stride == kOnes && plan.sliding.dilation == kOnes &&
-         slices == 1 && plan.padded[0] == 1 && plan.depth == plan.source.channels && channels >= 16 &&
-         std::min(height, width) >= 4 && 16 * height * width >= channels;
+         plan.rows() == plan.depth * plan.taps && slices == 1 && plan.padded[0] == 1 &&
+         plan.depth == plan.source.channels && channels >= 16 && std::min(height, width) >= 4 &&
+         16 * height * width >= channels;
 }
 
 void input_gradient(Threads threads, const ConvolutionPlan& plan, const float* gradient, const float* packed,

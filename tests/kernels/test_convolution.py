@@ -60,6 +60,8 @@ CASES = {
     "three by three, many tiles": ((7, 16, 16, [61, 59], [3, 3]), {"padding": 1}),
     "one pixel": ((7, 40, 24, [1, 1], [3, 3]), {"padding": 1}),
     "taps that miss the image": ((7, 11, 9, [2, 3], [3, 5]), {"padding": [5, 2], "dilation": [5, 1], "stride": 2}),
+    "only padding": ((2, 3, 5, [1], [1]), {"padding": 2, "stride": 3}),
+    "three by three of one line": ((2, 16, 16, [1, 6], [3, 3]), {"padding": 3}),
     "depthwise": ((2, 77, 77, [19, 23], [7, 7]), {"padding": 3, "groups": 77}),
     "depthwise, strided": ((2, 32, 32, [12, 9], [3, 3]), {"stride": 2, "groups": 32}),
     "depth multiplier": ((2, 5, 15, [8, 9], [3, 3]), {"padding": 1, "groups": 5}),

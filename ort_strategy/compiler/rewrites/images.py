@@ -12,6 +12,7 @@ from ort_strategy.runtime.target import Target
 from ort_strategy.symbolics.batch_norm import NORMALISE
 from ort_strategy.symbolics.images import has_image_kernels
 from ort_strategy.symbolics.pooling import POOLING_GRADIENTS
+from ort_strategy.symbolics.registry import user_symbolics
 
 aten = torch.ops.aten
 
@@ -34,7 +35,7 @@ def repeat_batch_norms(graph: Graph, target: Target) -> None:
     """Backward has a batch norm's input and moments anyway. From them it gets the result, and its activation."""
 
     def split(node: Node) -> Sequence[Any] | None:
-        if node.op is not aten._native_batch_norm_legit_functional.default:
+        if node.op is not aten._native_batch_norm_legit_functional.default or node.op in user_symbolics():
             return None
         x, weight, bias, _running_mean, _running_var, training, *_ = node.args
         y, mean, scale, *_ = node.outputs
