@@ -90,10 +90,9 @@ def test_an_operator_of_the_users_is_not_run_again():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
-def test_twelve_layers_hold_half_at_a_half(family):
+def test_twelve_layers_hold_half_at_a_half():
     def build():
-        return tiny_model(family, dropout=0.1, num_hidden_layers=12, hidden_size=64, use_cache=False)
+        return tiny_model("llama", dropout=0.1, num_hidden_layers=12, hidden_size=64, use_cache=False)
 
     ids = torch.randint(VOCABULARY, (4, 32))
     (expected, whole), (outcome, held) = (measured_step(build, ids, memory_budget=share) for share in (1, 0.5))

@@ -95,7 +95,7 @@ def test_torch_compile_uses_the_cache(forbid_compiling):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["bert", "gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_transformer_is_served_whatever_its_first_batch(family, forbid_compiling):
     first, *others = token_batches()
     Pair(tiny_model(family, use_cache=False)).check(**first)

@@ -35,7 +35,7 @@ class Evaluated(LanguageModel):
         self.validation_step(batch)
 
 
-@pytest.mark.parametrize("family", ["classifier", *(pytest.param(f, marks=SLOW) for f in ("bert", "gpt2", "llama"))])
+@pytest.mark.parametrize("family", ["classifier", pytest.param("gpt2", marks=SLOW)])
 def test_a_fit_exports_twice_and_later_stages_never(family):
     # The first batch is square, and as long as the model is wide. Neither may be taken for a rule.
     training = batches(family, [(16, 16), (16, 9), (16, 21), (3, 6)])

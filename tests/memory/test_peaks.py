@@ -1,0 +1,37 @@
+"""The peak of resident memory above the built model's, each in a process of its own."""
+
+import sys
+
+import pytest
+from launching import TESTS, run_python
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the limits were set on Linux")]
+
+SCRIPT = """
+import os, sys
+if os.fork():  # A program inherits the peak of the one that started it. A forked child does not.
+    sys.exit(os.wait()[1] != 0)
+
+import ort_strategy
+from benchmarks import worker
+from benchmarks.cases import Case
+from benchmarks.contenders import EAGER, Contender
+
+worker.start(Case({case}), {contender})
+print(worker.added_bytes() if {contender} == EAGER or ort_strategy.report().ort_calls else "ORT did not run")
+"""
+
+
+def peak(case, **options):
+    contender = f"Contender('ORT', {options})" if options else "EAGER"
+    return int(run_python("-c", SCRIPT.format(case=case, contender=contender), cwd=TESTS.parent).splitlines()[-1])
+
+
+def test_a_large_vocabulary_needs_far_less_than_in_eager():
+    case = "'gpt2', vocabulary=50_000"
+    assert peak(case, memory_budget=1) < 0.7 * peak(case)
+
+
+def test_a_budget_lowers_the_peak():
+    whole, half = (peak("'gpt2', layers=6, batch_factor=4, vocabulary=500", memory_budget=x) for x in (1, 0.5))
+    assert half < 0.85 * whole
