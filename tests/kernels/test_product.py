@@ -66,6 +66,13 @@ def test_threads_do_not_change_a_bit(library):
     assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 3, 7))
 
 
+@pytest.mark.parametrize("left", LAYOUTS)
+def test_threads_that_join_each_others_parts_do_not_change_a_bit(library, left):
+    a, b = LAYOUTS[left](301, 1201), torch.randn(1201, 67)
+    alone = product(library, a, b, threads=1)
+    assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 5, 16))
+
+
 def test_a_long_sum_stays_accurate(library):
     a, b = torch.rand(2, 300_007), torch.rand(300_007, 3)
     torch.testing.assert_close(product(library, a, b).double(), a.double() @ b.double(), rtol=2e-6, atol=0)
