@@ -44,8 +44,9 @@ def group_nodes(graph: Graph) -> list[Group | Node]:
             walk.fuse(node)
         elif node.op not in VIEWS and node.op not in SOURCES:
             walk.keep(node)
-    groups = [(group.time, group) for group in dict.fromkeys(walk.group_of.values())]
-    return [step for _, step in sorted([*groups, *walk.kept], key=lambda pair: pair[0])]
+    steps: list[tuple[float, Group | Node]] = [(group.time, group) for group in dict.fromkeys(walk.group_of.values())]
+    steps += walk.kept
+    return [step for _, step in sorted(steps, key=lambda pair: pair[0])]
 
 
 class _Walk:

@@ -23,7 +23,7 @@ _IN_PLACE_POSITION = {F.dropout: 3, F.relu: 1, F.silu: 1}
 class _Selection(NamedTuple):
     dim: int
     """Counted from the end, so that it survives broadcasting."""
-    index: int
+    position: int
 
 
 def select_early(module: fx.GraphModule, may_redraw: bool) -> None:
