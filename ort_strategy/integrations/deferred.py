@@ -25,6 +25,8 @@ class DeferredStrategy:
 
     _packages: ClassVar[tuple[str, ...]]
     _precision_argument: ClassVar[str]
+    num_nodes: Any
+    _layer_sync: Any
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -57,13 +59,14 @@ class DeferredStrategy:
         strategies = import_module(f"{self._package_of(assigned['accelerator'])}.strategies")
         self._check_names(ddp_kwargs, strategies.DDPStrategy)
 
+        declared: type = type(self)
         if num_nodes == 1 and len(devices) == 1:
-            self.__class__ = _derive(type(self), strategies.SingleDeviceStrategy)
+            self.__class__ = _derive(declared, strategies.SingleDeviceStrategy)
             strategies.SingleDeviceStrategy.__init__(self, device=devices[0], **plugins)
             return
         if hasattr(sys, "ps1") or sys.flags.interactive:  # There is no script to launch again.
             ddp_kwargs = {"start_method": "fork", **ddp_kwargs}
-        self.__class__ = _derive(type(self), strategies.DDPStrategy)
+        self.__class__ = _derive(declared, strategies.DDPStrategy)
         strategies.DDPStrategy.__init__(
             self, parallel_devices=devices, cluster_environment=assigned["cluster_environment"], **plugins, **ddp_kwargs
         )

@@ -24,7 +24,7 @@ def _lstm_layer(*args: Any) -> Any:
         return torch.ops.aten.mkldnn_rnn_layer(*[x.detach() if isinstance(x, torch.Tensor) else x for x in args])
 
 
-_CALLERS = {
+_CALLERS: dict[Any, Callable[..., Any]] = {
     # Most torch steps are these views at the edge of a session, and torch's own bindings call them in half the time.
     torch.ops.aten.as_strided.default: torch.as_strided,
     torch.ops.aten.permute.default: torch.permute,
@@ -77,7 +77,7 @@ def _reader(item: Any) -> Callable[[list[Any], Bindings], Any]:
 
 class _TorchCall:
     def __init__(self, step: TorchStep) -> None:
-        self._function: Callable[..., Any] = _CALLERS.get(step.op, step.op)
+        self._function = _CALLERS.get(step.op, step.op)
         self._args, self._kwargs, self._binds = _reader(step.args), _reader(step.kwargs), step.binds
 
     def __call__(self, slots: list[Any], bindings: Bindings) -> list[Any]:
