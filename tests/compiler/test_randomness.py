@@ -46,6 +46,16 @@ def test_a_graph_without_backward_draws_the_same_masks():
     assert report(model).ort_calls == 2
 
 
+def test_dropout_that_is_off_returns_its_very_input():
+    def between(self, hidden):
+        hidden = hidden * 2
+        F.dropout(hidden, 0.0).add_(1)
+        F.dropout(hidden, 0.5, training=False).mul_(3)
+        return hidden
+
+    Pair(Net(between)).check()
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_uses_forwards_masks(reentrant):
     def block(hidden):

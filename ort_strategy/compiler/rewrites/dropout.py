@@ -13,9 +13,11 @@ from ort_strategy.symbolics.random import DROPOUT_MASK, SEED
 def dropout(
     options: Options, target: Target, original: Callable[..., Tensor], x: Tensor, p: float, train: bool
 ) -> Tensor:
-    if train and p == 1:
+    if not train or p == 0:
+        return x  # As in eager. The decomposition gives a copy, which a later change in place would tell apart.
+    if p == 1:
         return x * 0  # Eager draws nothing here, and the operator's decomposition would.
-    if not train or not 0 < p < 1 or not x.is_floating_point():
+    if not 0 < p < 1 or not x.is_floating_point():
         return original(x, p, train)
     p = float(p)
     if target.kernels and x.device == target.device and not options.torch_rng:
