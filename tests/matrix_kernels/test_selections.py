@@ -58,6 +58,18 @@ def changed_in_place(x, weight):
     return F.relu(y, inplace=True)[:, 0] + y.sum(1)
 
 
+def reshaped_in_place(x, weight):
+    y = x * 3
+    return (F.linear(x, weight) + y)[:, 2] * 2, y.unsqueeze_(-2)
+
+
+def dropped_without_gradients(x, weight):
+    y = F.linear(x, weight)
+    with torch.no_grad():
+        same = F.dropout(y, 0.5, False)
+    return (same * weight[0])[:, 1] * 2
+
+
 def copied_and_changed(x, weight):
     first = F.dropout(block(x, weight)[:, 0], 0.5, False)
     return first.contiguous().add_(1) * first
@@ -74,8 +86,10 @@ def copied_and_changed(x, weight):
         lambda x, w: F.dropout(block(x, w), 0.5)[:, 0] * 2,
         changed_in_place,
         copied_and_changed,
+        reshaped_in_place,
+        dropped_without_gradients,
     ],
-    ids=["strides", "feature", "two positions", "returned", "norm", "eager's draws", "in place", "copied"],
+    ids=["strides", "feature", "two", "returned", "norm", "eager's draws", "in place", "copied", "reshaped", "no_grad"],
 )
 def test_everything_is_computed_where_it_could_show(function):
     assert rows_multiplied(function) == LENGTH

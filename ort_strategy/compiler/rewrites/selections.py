@@ -18,6 +18,10 @@ _POINTWISE = {
     *(torch.pow, torch.relu, torch.sigmoid, torch.tanh, F.dropout, F.gelu, F.relu, F.silu),
 }
 _IN_PLACE_POSITION = {F.dropout: 3, F.relu: 1, F.silu: 1}
+_RESHAPE_IN_PLACE = {
+    *("as_strided_", "resize_", "resize_as_", "set_", "squeeze_"),
+    *("swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+}
 
 
 class _Selection(NamedTuple):
@@ -28,6 +32,8 @@ class _Selection(NamedTuple):
 
 def select_early(module: fx.GraphModule, may_redraw: bool) -> None:
     """Rewrite `module` in place. `may_redraw` allows dropout to draw other numbers than eager's."""
+    if any(node.op == "call_method" and node.target in _RESHAPE_IN_PLACE for node in module.graph.nodes):
+        return  # Dynamo records only the last shape of such a tensor.
     wanted: defaultdict[fx.Node, set[_Selection | None]] = defaultdict(set)
     """What the readers of each value need of it. None is all of it."""
     reads: dict[fx.Node, tuple[_Selection, Sequence[fx.Node]]] = {}
@@ -82,6 +88,8 @@ def _rowwise_operands(node: fx.Node) -> list[fx.Node]:
         return []
     if not all(map(_is_plain, node.all_input_nodes)):
         return []
+    if node.target is F.dropout and _requires_grad(node) != _requires_grad(node.args[0]):
+        return []  # Under `no_grad` it can return its input, history and all, which a selection would not.
     if node.target in _POINTWISE:
         return node.all_input_nodes
     if node.target not in (F.linear, F.layer_norm, F.rms_norm) or len(node.args) < 2:
@@ -111,6 +119,10 @@ def _is_in_place(node: fx.Node) -> bool:
 
 def _draws(node: fx.Node) -> bool:
     return node.target is F.dropout and _argument(node, 2, "training", True) and _argument(node, 1, "p", 0.5) != 0
+
+
+def _requires_grad(node: Any) -> bool:
+    return getattr(node.meta.get("example_value"), "requires_grad", False)
 
 
 def _is_plain(node: fx.Node) -> bool:
