@@ -90,7 +90,7 @@ def _cheap_to_derive(kept: set[Value], joint: Graph, forward: list[Node]) -> set
     Computing them again happens inside a fused kernel, which is quicker than writing and reading them.
     """
     users = joint.users()
-    derivable, dropped = set(kept), set()
+    derivable, dropped = set(kept), set[Value]()
     for node in forward:
         is_cheap = is_pointwise(node) and node.op is not aten.sum.dim_IntList
         is_free = not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING)

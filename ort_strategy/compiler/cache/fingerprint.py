@@ -28,8 +28,8 @@ _OPEN_ENDED = {"__import__", "eval", "exec", "globals", "input", "open"}
 _READERS = {"from_file", "fromfile", "genfromtxt", "load", "load_model", "load_tensor", "loadtxt", "memmap", "open"}
 _READERS |= {"read_bytes", "read_text"}
 
-_LITERALS = (bool, int, float, complex, str, bytes, range, type(None), type(...), torch.dtype, torch.device)
-_LITERALS += (torch.layout, torch.memory_format)
+_LITERALS = {bool, int, float, complex, str, bytes, range, type(None), type(...), torch.dtype, torch.device}
+_LITERALS |= {torch.layout, torch.memory_format}
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__firstlineno__", "__dataclass_fields__", "__dataclass_params__"}
 _CLASS_BOOKKEEPING |= {"__slotnames__", "_abc_impl", "_autograd_function_id", "_backward_cls"}
 _MADE_AT_RUN_TIME = 1 << 9  # CPython's flag for a heap type.
@@ -158,7 +158,7 @@ def _function_parts(function: types.FunctionType) -> Any:
     defaults = function.__defaults__, function.__kwdefaults__
     if _is_trusted(home):
         return home, code.co_qualname, code.co_firstlineno, defaults, enclosed
-    scope = {"LOAD_GLOBAL": function.__builtins__ | function.__globals__, "LOAD_DEREF": enclosed}  # type: ignore[attr-defined]
+    scope = {"LOAD_GLOBAL": function.__builtins__ | function.__globals__, "LOAD_DEREF": enclosed}
     return code, defaults, vars(function), list(_referents(code, scope))
 
 

@@ -104,7 +104,7 @@ def describe_settings() -> Any:
         [backends.opt_einsum.enabled, backends.opt_einsum.strategy, backends.cpu.get_cpu_capability()],
         _replaced_functions(),
         config.get_config_copy(),
-        shape_config.get_config_copy(),
+        shape_config.get_config_copy(),  # type: ignore[attr-defined]
     ]
 
 

@@ -53,7 +53,8 @@ def _remembered_arithmetic() -> contextlib.AbstractContextManager[Any]:
 
     keys: dict[str, Callable[..., Any]] = dict.fromkeys(_ARITHMETIC + _LOGIC, _key_of_pair)
     keys |= {"maybe_as_int": lambda node: node._expr, "wrap_int": lambda node, number: (type(number), number)}
-    return patch.multiple(SymNode, **{name: remembered(getattr(SymNode, name), key) for name, key in keys.items()})
+    methods: dict[str, Any] = {name: remembered(getattr(SymNode, name), key) for name, key in keys.items()}
+    return patch.multiple(SymNode, **methods)
 
 
 def _key_of_pair(a: SymNode, b: SymNode) -> Any:
