@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -55,7 +56,7 @@ class Interop:
                 _check(library.ort_strategy_cuda_precede_torch(device))
 
 
-def _address(function: "ctypes._CFuncPtr") -> str:
+def _address(function: Any) -> str:
     return str(ctypes.cast(function, ctypes.c_void_p).value)
 
 

@@ -46,7 +46,8 @@ class Target:
         if obstacle := cuda_obstacle(device.index):
             raise UnsupportedDevice(obstacle)
         # ONNX Runtime has one switch for both. Dynamo exports again when torch's setting for products changes.
-        tf32 = torch.backends.cuda.matmul.fp32_precision == torch.backends.cudnn.conv.fp32_precision == "tf32"
+        convolutions = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        tf32 = torch.backends.cuda.matmul.fp32_precision == convolutions == "tf32"
         return cls(device, CUDA, onnxruntime.__version__, None, holds_halves=True, tf32=tf32, proven=False)
 
     def has_kernels_for(self, x: torch.Tensor) -> bool:
