@@ -3,6 +3,7 @@
 A pickle names a function. This follows its code, and whatever that code refers to.
 """
 
+import builtins
 import contextlib
 import dis
 import enum
@@ -158,7 +159,7 @@ def _function_parts(function: types.FunctionType) -> Any:
     defaults = function.__defaults__, function.__kwdefaults__
     if _is_trusted(home):
         return home, code.co_qualname, code.co_firstlineno, defaults, enclosed
-    scope = {"LOAD_GLOBAL": function.__builtins__ | function.__globals__, "LOAD_DEREF": enclosed}
+    scope = {"LOAD_GLOBAL": vars(builtins) | function.__globals__, "LOAD_DEREF": enclosed}
     return code, defaults, vars(function), list(_referents(code, scope))
 
 
