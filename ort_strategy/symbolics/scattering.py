@@ -20,6 +20,9 @@ _REDUCTIONS |= {"amax": "max", "amin": "min"}
 
 
 def _put(g: Builder, x: Tensor, dim: int, positions: Tensor, values: Tensor, reduction: str = "none") -> Tensor:
+    if x.dtype == torch.bool and reduction != "none":
+        # A model that reduces booleans loads, and then fails when it runs.
+        return _put(g, x.to(torch.float32), dim, positions, values.to(torch.float32), reduction).to(torch.bool)
     # ScatterND loses updates when threads meet on a row. ScatterElements does not.
     return g.op("ScatterElements", x, positions, values, axis=dim, reduction=reduction, shape=x.shape)
 
