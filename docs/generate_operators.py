@@ -1,6 +1,5 @@
 """Writes the tables of operators.md from the registry of symbolics: `python docs/generate_operators.py`."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,15 +16,16 @@ def _table(title: str, heading: str, rows: dict[str, Iterable[Any]]) -> str:
     lines = [f"## {title}", "", f"| {heading} | ATen operators |", "|---|---|"]
     for label, ops in rows.items():
         names = sorted({op.overloadpacket.__name__ for op in ops}, key=lambda name: (name.lstrip("_"), name))
-        lines.append(f"| {label[0].upper()}{label[1:]} | {', '.join(f'`{name}`' for name in names)} |")
+        lines.append(f"| {label} | {', '.join(f'`{name}`' for name in names)} |")
     return "\n".join(lines)
 
 
 def page() -> str:
     families = defaultdict(list)
     for op, symbolic in built_in_symbolics().items():
-        if op.namespace == "aten" and sys.modules[symbolic.__module__] is not kept:
-            families[symbolic.__module__.rpartition(".")[2].replace("_", " ")].append(op)
+        module = getattr(symbolic, "func", symbolic).__module__
+        if op.namespace == "aten" and module != kept.__name__:
+            families[module.rpartition(".")[2].replace("_", " ")].append(op)
     tables = [
         _table("Operators with a symbolic", "Family", dict(sorted(families.items()))),
         _table("Operators kept in torch", "Reason", dict(kept.KEPT_IN_TORCH)),
