@@ -31,7 +31,10 @@ EXPECTED_FAILURES = {
         f"{name}-strided" for name in ("view_as_complex", "as_strided_scatter", "native_group_norm")
     ],
     "a tensor with gaps is filled as a dense one, which draws other numbers": ["normal.in_place-strided"],
-    "torch traces another dtype for the saved moments than its kernel gives": ["_batch_norm_with_update-bfloat16"],
+    "torch traces another dtype for the saved moments than its kernel gives": [
+        "_batch_norm_with_update-bfloat16",
+        "_batch_norm_with_update-float16",
+    ],
     "a result whose size depends on the data needs Dynamo to name that size": [
         "masked_select-bfloat16",
         "masked_select-float16",
