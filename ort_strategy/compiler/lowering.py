@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ort_strategy.compiler import placement
-from ort_strategy.compiler.capture.operators import is_view
+from ort_strategy.compiler.capture.operators import is_view, root_of
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import SOURCES, Graph, Node, OnnxOp, Prim, TensorType, Value, layout_of, map_arguments, values_in
 from ort_strategy.ir.graph import leaves
@@ -183,9 +183,7 @@ class _Lowering:
 
     def _view_in_torch(self, value: Value, node: Node) -> None:
         """A view that leaves a session is a copy, so its root leaves instead, and torch takes the view."""
-        root = value
-        while root.node and is_view(root.op):
-            root = root.node.args[0]
+        root = root_of(value)
         self._for_torch(root)
         tensor = self._in_torch[root]
         if root in self._in_ort and tensor.node and runs_on_ort(tensor.node):

@@ -75,7 +75,6 @@ def _foldable_sums(graph: Graph) -> dict[Node, tuple[Node, int]]:
 def _has_rows_of(addend: Layout, total: Value, product: Value) -> bool:
     """Whether the addend, broadcast to the total, is a view with the product's shape and contiguous rows."""
     shape = total.type.shape
-    strides = [0 if size == 1 else stride for size, stride in zip(addend.shape, addend.strides, strict=True)]
-    broadcast = Layout(addend.base, addend.offset, shape, (0,) * (len(shape) - len(strides)) + tuple(strides))
+    broadcast = addend.expanded(shape)
     rows = broadcast.reshaped(product.type.shape) if same_size(numel(shape), numel(product.type.shape)) else None
     return rows is not None and rows.strides[-1] == 1
