@@ -43,8 +43,9 @@ class Wrapping:
     """
 
     def __init__(self, module: Any, options: Options) -> None:
-        if (device := module.trainer.strategy.root_device.type) not in ("cpu", "cuda"):
-            raise UnsupportedError(f'ONNX Runtime cannot train on {device!r} devices. Pass accelerator="cpu".')
+        # Other devices that ONNX Runtime lacks train in torch, but this one needs a strategy of its own.
+        if module.trainer.strategy.root_device.type == "xla":
+            raise UnsupportedError('ONNX Runtime cannot train on XLA devices. Pass accelerator="cpu".')
         self.module = module
         self.options = options
         self._step: ExitStack | None = None

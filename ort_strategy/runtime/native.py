@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import ort_strategy
+from ort_strategy import words
 from ort_strategy.errors import ORTWarning
 
 # Slowest first, as cpu_probe numbers them.
@@ -25,7 +25,7 @@ class KernelLibrary:
 @functools.cache
 def kernel_library() -> KernelLibrary | None:
     """The fastest library that this CPU runs, or the one that `ORT_STRATEGY_ISA` names."""
-    wanted = os.environ.get("ORT_STRATEGY_ISA", "").lower()
+    wanted = words.variable("ORT_STRATEGY_ISA").lower()
     if wanted == "none":
         return None
     libraries = {library.isa: library for library in usable_libraries()}

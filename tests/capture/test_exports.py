@@ -197,6 +197,7 @@ def test_autocast_is_still_noticed():
     model(torch.randn(5, 4))
     with torch.autocast("cpu"):
         assert model(torch.randn(5, 4)).dtype == torch.bfloat16
+    assert (report(model).exports, report(model).ort_calls) == (2, 2)
 
 
 def test_endless_exports_warn_once_stop_and_leave_the_layers_on_ort(low_limit):

@@ -171,14 +171,15 @@ def test_symbolic_override_takes_a_packed_sequence():
     assert pair.report.exports == 1
 
 
-def test_nothing_leaks_into_torch_export():
+def test_nothing_leaks_into_torchs_onnx_export():
     register_symbolic(aten.selu)(lambda g, x: x * 3)
-    model = Net(lambda self, h: F.selu(mix([[h, h], h], gain=0.5)[0]))
+    doubled = symbolic_override(lambda g, x: x * 5)(lambda x: x * 2)
+    model = Net(lambda self, h: F.selu(doubled(h)))
     x = torch.randn(5, 4)
-    ORTModule(model)(x)
-    program = torch.export.export(model, (x,)).run_decompositions({})
-    assert "ort_strategy" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
-    torch.testing.assert_close(program.module()(x), model(x))
+    assert not torch.allclose(ORTModule(model)(x), model(x))
+    program = torch.onnx.export(model.eval(), (x,), dynamo=True, verbose=False)
+    assert {node.domain for node in program.model.graph} == {""}
+    torch.testing.assert_close(program(x)[0], model(x))
 
 
 def test_the_example_trains(capsys):

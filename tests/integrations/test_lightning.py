@@ -41,6 +41,7 @@ from ort_strategy import (
     report,
     unregister_symbolic,
 )
+from ort_strategy.compiler import fallbacks
 from ort_strategy.compiler.capture import progress
 from ort_strategy.errors import ORTWarning
 
@@ -371,13 +372,28 @@ def test_a_misspelt_argument_is_refused_on_one_device_too():
         trainer(ORTStrategy(find_unused_params=True))
 
 
-def test_a_device_with_no_provider_is_refused(monkeypatch):
-    run = trainer("ort")
-    monkeypatch.setattr(run.strategy, "_root_device", torch.device("meta"))
-    monkeypatch.setattr(run.accelerator, "setup_device", lambda device: None)
-    monkeypatch.setattr(run.strategy, "model_to_device", lambda: None)
-    with pytest.raises(UnsupportedError, match="'meta' devices"):
-        run.fit(Classifier(), loader())
+def test_a_device_with_no_provider_trains_in_torch_unless_it_is_xla(monkeypatch):
+    class Unlogged(Classifier):
+        def training_step(self, batch):
+            return self.net(batch[0]).sum()
+
+    def fit(device, strategy="ort"):
+        run, model = trainer(strategy), Unlogged().to("meta")
+        monkeypatch.setattr(run.strategy, "reduce", lambda tensor, **_: torch.tensor(4))  # The loader's length.
+        monkeypatch.setattr(run.strategy, "_root_device", torch.device(device))
+        monkeypatch.setattr(run.accelerator, "setup_device", lambda device: None)
+        monkeypatch.setattr(run.strategy, "teardown", lambda: None)
+        monkeypatch.setattr(run.strategy, "model_to_device", lambda: None)
+        run.fit(model, loader())
+        return run.global_step
+
+    fallbacks._warn_once.cache_clear()
+    with pytest.warns(ORTWarning, match="no provider for meta tensors"):
+        assert fit("meta") == 4
+    with pytest.raises(UnsupportedError, match=r"strict is set.*meta"):
+        fit("meta", ORTStrategy({"strict": True}))
+    with pytest.raises(UnsupportedError, match="XLA devices"):
+        fit("xla")
 
 
 @pytest.mark.parametrize(("moment", "graphs"), [(0.0, 2), (600.0, 0)])

@@ -117,7 +117,7 @@ def test_hooks_on_the_wrapper_fire_once():
     wrapper.register_forward_hook(lambda module, args, output: seen.append(module))
     with torch.no_grad():
         wrapper(torch.randn(5, 4))
-    assert seen == [wrapper]
+    assert (seen, report(wrapper).ort_calls) == ([wrapper], 1)
 
 
 def test_nested_inputs_and_outputs_keep_their_types():

@@ -79,6 +79,7 @@ def test_no_cpu_is_burnt_between_calls():
     start = time.process_time()
     time.sleep(0.2)
     assert time.process_time() - start < 0.02  # A worker that spins takes about 0.14.
+    assert report(model).ort_calls == 2
 
 
 @pytest.mark.parametrize(("skip_check", "follows"), [(SkipCheck.NONE, True), (SkipCheck.EXECUTION_AGENT, False)])
@@ -90,6 +91,18 @@ def test_sessions_follow_torchs_thread_count(skip_check, follows):
         assert {each.threads for each in new_sessions(pair.check)} == ({threads + 1} if follows else set())
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+def test_the_device_is_checked_unless_that_is_waived(skipped):
+    pair = Pair(wide(), skip_check=SkipCheck.DEVICE if skipped else SkipCheck.NONE)
+    pair.check()
+    # Guards see the inputs of forward. What a hook hands to backward reaches a session unseen.
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x.to("meta")):
+        loss = pair.ort(torch.randn(5, 4)).sum()
+    with pytest.raises((RuntimeError, BufferError)) as caught:
+        loss.backward()
+    assert ("was exported for cpu" in str(caught.value)) != skipped
 
 
 def test_running_out_of_memory_is_recognised_and_survived():

@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 
 
 def fork_and_exit():
-    pair = Pair(Net())
+    pair, flushes = Pair(Net()), torch.set_flush_denormal(True)
     pair.check()
+    assert (torch.tensor(1e-40) * 2 == 0) == flushes  # The first session of a process would undo it.
     for batch in DataLoader(torch.randn(20, 4), batch_size=5, num_workers=2, multiprocessing_context="fork"):
         pair.check(batch)
     if (child := os.fork()) == 0:
@@ -27,6 +28,8 @@ def fork_and_exit():
 
 def interrupt_a_step():
     import lightning_kit as kit
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 
     class Interrupted(kit.Classifier):
         interrupt_at = 1

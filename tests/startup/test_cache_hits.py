@@ -283,6 +283,11 @@ def test_an_edited_custom_operator_misses():
     assert [output_with(operator(slope))[1:] for slope in (2, 3, 2)] == [(2, False), (3, False), (2, True)]
 
 
+def test_a_use_of_vmap_elsewhere_does_not_switch_the_cache_off():
+    torch.vmap(torch.sin)(torch.ones(2))
+    assert [hits(mlp()) for _ in range(2)] == [False, True]
+
+
 def test_torch_can_switch_the_cache_off(cache_dir):
     with torch.compiler.config.patch(force_disable_caches=True):
         assert not hits(mlp())

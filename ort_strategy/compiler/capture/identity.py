@@ -20,6 +20,8 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BUILT_IN = {"aten", "prims", "ort_strategy"}
 # Tracing runs none of these kernels, so replacing one changes no graph.
 _BACKEND_KEYS = {"CPU", "CUDA", "MPS", "XPU", "Meta"}
+# torch itself fills this one at the first `vmap`.
+_HARMLESS_KEYS = _BACKEND_KEYS | {"FuncTorchBatched"}
 # Other higher-order operators may look things up in tables of the process.
 _SELF_CONTAINED = {"autograd_function_apply", "tag_activation_checkpoint", "wrap_with_autocast", "wrap"}
 _DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn", "_autocast_dtype")
@@ -91,7 +93,7 @@ def describe_settings() -> Any:
     """The modes and flags that operators consult while they are traced."""
     if torch.compiler.config.force_disable_caches:
         raise Uncacheable("torch's caches are switched off")
-    if any(name.startswith("aten/") and name.rpartition("/")[2] not in _BACKEND_KEYS for name in torch.library._impls):
+    if any(name.startswith("aten/") and name.rpartition("/")[2] not in _HARMLESS_KEYS for name in torch.library._impls):
         raise Uncacheable("an ATen operator has been redefined")
     backends = torch.backends
     return [
