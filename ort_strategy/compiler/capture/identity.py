@@ -18,10 +18,8 @@ from ort_strategy.compiler.capture.conversion import origin_of
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BUILT_IN = {"aten", "prims", "ort_strategy"}
-# Tracing runs none of these kernels, so replacing one changes no graph.
-_BACKEND_KEYS = {"CPU", "CUDA", "MPS", "XPU", "Meta"}
-# torch itself fills this one at the first `vmap`.
-_HARMLESS_KEYS = _BACKEND_KEYS | {"FuncTorchBatched"}
+# Replacing a backend's kernel changes no graph, since tracing runs none. torch fills the last key at the first `vmap`.
+_HARMLESS_KEYS = {"CPU", "CUDA", "MPS", "XPU", "Meta", "FuncTorchBatched"}
 # Other higher-order operators may look things up in tables of the process.
 _SELF_CONTAINED = {"autograd_function_apply", "tag_activation_checkpoint", "wrap_with_autocast", "wrap"}
 _DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn", "_autocast_dtype")
