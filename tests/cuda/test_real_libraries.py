@@ -39,6 +39,7 @@ def test_torch_exports_every_symbol():
 
 
 @pytest.mark.skipif(not PROVIDER.exists(), reason="needs onnxruntime-gpu")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver would answer in place of the stand-in")
 def test_the_provider_accepts_the_options(tmp_path):
     """Behind a driver that finds no device, it reads its options and stops at its first call of CUDA."""
     needed = subprocess.check_output(["nm", "-D", "--undefined-only", "--just-symbols", PROVIDER], text=True).split()
