@@ -13,9 +13,9 @@ import transformers
 from torch.utils.data import DataLoader
 
 from benchmarks import worker
-from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
+from benchmarks.contenders import EAGER, ORT, Contender
 
-STEPS = 60
+STEPS = 40
 BATCH_SIZE = 8
 MAX_LENGTH = 128
 
@@ -42,10 +42,10 @@ JOBS: dict[str, Job] = {"DistilBERT, masked LM": distilbert_masked_lm, "DistilGP
 
 
 def fit_seconds(job: Job) -> list[float]:
-    """For eager, Inductor, ORT, and ORT again with the cache that it has just filled."""
+    """For eager, ORT, and ORT again with the cache that it has just filled."""
     seconds = []
     with tempfile.TemporaryDirectory() as caches:
-        for contender in (EAGER, INDUCTOR, ORT, ORT):
+        for contender in (EAGER, ORT, ORT):
             with worker.fresh_process(Path(caches)) as process:
                 seconds.append(process(_fit, job, contender))
     return seconds
@@ -71,7 +71,7 @@ def _fit(job: Job, contender: Contender) -> float:
     paragraphs = dict.fromkeys(text for text in "\n\n".join(topics.values()).split("\n\n") if len(text.split()) >= 8)
     rows: Any = [collator.tokenizer(" ".join(p.split()), truncation=True, max_length=MAX_LENGTH) for p in paragraphs]
     loader = DataLoader(rows, BATCH_SIZE, shuffle=True, collate_fn=collator, generator=torch.Generator().manual_seed(0))
-    module = FineTuning(contender.wrap(model.train()) if contender == INDUCTOR else model.train())
+    module = FineTuning(model.train())
     start = time.perf_counter()
     strategy = "ort" if contender == ORT else "auto"
     lightning.Trainer(accelerator="cpu", strategy=strategy, max_steps=STEPS, barebones=True).fit(module, loader)

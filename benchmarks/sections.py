@@ -78,7 +78,7 @@ def skip_check() -> Parts:
 
 def whole_jobs() -> Parts:
     rows = [[name, *map(_seconds, jobs.fit_seconds(job))] for name, job in jobs.JOBS.items()]
-    return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "Inductor cold", "ORT cold", "ORT warm"], rows)}
+    return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
 
 
 SECTIONS = {section.__name__: section for section in (workloads, sizes, depth, budget, skip_check, whole_jobs)}
