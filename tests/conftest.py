@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+import torch
 
 _VARIABLE = "ORT_STRATEGY_CACHE_DIR"
 
@@ -15,6 +16,12 @@ def _caches():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv(_VARIABLE, str(Path(folder, "shared")))
         yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers whatever ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

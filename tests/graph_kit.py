@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ort_strategy import Options
 from ort_strategy.compiler.graph import compile_graph
+from ort_strategy.debug import DebugOptions
 from ort_strategy.errors import ORTWarning
 from ort_strategy.ledger import PROCESS, Export
 
@@ -35,7 +36,7 @@ class Compiled:
         module = _as_module(function, len(inputs), len(tensors_in(function(*map(fresh, inputs)))))
         kernels = contextlib.nullcontext() if native else mock.patch(_KERNEL_LIBRARY, lambda: None)
         with tracing(TracingContext(mode)), kernels, warnings.catch_warnings(action="ignore", category=ORTWarning):
-            self._function = compile_graph(module, examples, Options(torch_rng=True), self.export)
+            self._function = compile_graph(module, examples, Options(torch_rng=True), DebugOptions(), self.export)
 
     def __call__(self, *inputs):
         return list(self._function(*inputs))

@@ -32,4 +32,4 @@ class Exporter:
         say(self.debug, LogLevel.INFO, f"exporting {region}: {cause}")
         say(self.debug, LogLevel.DEVINFO, gm.graph)
         export = Export(cause=cause, region=region, name=f"{self.debug.onnx_prefix or 'graph'}_{next(_numbers)}")
-        return compile_graph(gm, list(example_inputs), self.options, export), export
+        return compile_graph(gm, list(example_inputs), self.options, self.debug, export), export

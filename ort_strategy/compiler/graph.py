@@ -25,6 +25,7 @@ from ort_strategy.compiler.rewrites.subgraphs import SUBGRAPH
 from ort_strategy.compiler.saving import save_models
 from ort_strategy.compiler.specialisation import specialise
 from ort_strategy.compiler.stored_images import save_channels_last
+from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.ledger import Export, Fallback, active_ledger
@@ -53,7 +54,7 @@ class Program:
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, export: Export
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, debug: DebugOptions, export: Export
 ) -> Callable[..., Any]:
     """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`."""
     with _timed(export):
@@ -66,7 +67,7 @@ def compile_graph(
         except UnsupportedError as error:
             return _leave_in_torch(module, error, options, export)
 
-        plans = _Plans(program, entry, target, options, export)
+        plans = _Plans(program, entry, target, options, debug, export)
         runner = Runner(
             program.signature,
             symbols=list(readings(program.forward.inputs).values()),
@@ -95,8 +96,11 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], options: Options, targ
 class _Plans:
     """Compiles and loads the plans of one graph. A backward is compiled when it is first needed."""
 
-    def __init__(self, program: Program, entry: Entry, target: Target, options: Options, export: Export) -> None:
+    def __init__(
+        self, program: Program, entry: Entry, target: Target, options: Options, debug: DebugOptions, export: Export
+    ) -> None:
         self._program, self._entry, self._target, self._options, self._export = program, entry, target, options, export
+        self._debug = debug
         self._backwards: dict[Present, Executor] = {}
         self._lock = threading.Lock()
         self._ledger = active_ledger.get()
@@ -106,7 +110,12 @@ class _Plans:
 
     def backward_for(self, present: Present) -> Executor:
         if present not in self._backwards:
-            with self._lock, _timed(self._export), announced(self._ledger, "a backward pass"):
+            with (
+                self._lock,
+                _timed(self._export),
+                warnings_as_set_by(self._debug),
+                announced(self._ledger, "a backward pass"),
+            ):
                 if present not in self._backwards:
                     self._backwards[present] = self._load(present, f"backward{len(self._backwards) or ''}")
         return self._backwards[present]

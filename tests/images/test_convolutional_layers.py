@@ -18,11 +18,6 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 class Residual(nn.Sequential):
     def forward(self, x):
         return (x + super().forward(x)).relu()

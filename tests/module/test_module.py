@@ -175,12 +175,25 @@ def test_debug_options_log_and_save(tmp_path, monkeypatch, capsys):
     assert len(list(tmp_path.glob("mine_*.onnx"))) >= 2
 
 
+class Bessel(torch.autograd.Function):
+    """Only its backward falls back."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.special.bessel_j0(grad)
+
+
 def test_log_level_error_silences_warnings(monkeypatch):
     monkeypatch.setenv("ORTMODULE_LOG_LEVEL", "error")
     with warnings.catch_warnings(action="error", category=ORTWarning):
-        model = ORTModule(Net(lambda self, hidden: hidden + torch.special.bessel_j0(hidden.detach())))
-        step(model, torch.randn(5, 4))
-    assert report(model).fallbacks
+        for between in (lambda self, h: h + torch.special.bessel_j0(h.detach()), lambda self, h: Bessel.apply(h)):
+            model = ORTModule(Net(between))
+            step(model, torch.randn(5, 4))
+            assert report(model).fallbacks
 
 
 @pytest.mark.parametrize(
