@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 import warnings
 import weakref
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from ort_strategy import ORTModule, SkipCheck, UnsupportedError, report
 from ort_strategy.compiler import exporting
+from ort_strategy.compiler.capture.frames import FrameConverter
 from ort_strategy.errors import ORTWarning
 
 either_entry = pytest.mark.parametrize("wrap", [wrapped, compiled])
@@ -309,7 +311,16 @@ def test_an_lstm_is_captured():
     assert (pair.report.exports, pair.report.graph_breaks) == (1, ())
 
 
-def test_two_threads_share_one_export():
+def test_two_threads_share_one_export(monkeypatch):
+    convert = FrameConverter.__call__
+
+    def slow_to_return(self, *args):
+        """Widens the gap between the end of an export and its graph being found."""
+        result = convert(self, *args)
+        time.sleep(0.05)
+        return result
+
+    monkeypatch.setattr(FrameConverter, "__call__", slow_to_return)
     pair, barrier, results = Pair(mlp()), threading.Barrier(2), {}
     inputs = torch.randn(2, 5, 4).unbind()
 

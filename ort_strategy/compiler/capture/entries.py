@@ -1,5 +1,6 @@
 """The frames at which a capture starts, and the graphs that Dynamo keeps on code objects."""
 
+import time
 import types
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -40,6 +41,13 @@ def cached_graphs(code: types.CodeType, bucket: int, conversions: Container[obje
         if not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
         and (conversions is None or entry.compile_id in conversions)
     ]
+
+
+def wait_for_graph(code: types.CodeType, bucket: int, conversion: object) -> None:
+    """The exporting thread files its graph just after it gives up Dynamo's lock. A discarded one never comes."""
+    deadline = time.monotonic() + 1
+    while not cached_graphs(code, bucket, [conversion]) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def discard_graphs(codes: Iterable[types.CodeType], bucket: int, conversions: Container[object] | None = None) -> None:

@@ -6,6 +6,7 @@ one graph. If that fails, it runs in Python, and the frames and modules that it 
 
 import functools
 import sys
+import threading
 import time
 import types
 import warnings
@@ -139,7 +140,10 @@ class FrameConverter:
         lock = convert_frame.compile_lock
         waited = not lock.acquire(blocking=False) and lock.acquire()
         try:
-            if waited and whole_call:
+            if whole_call and region.learn_of_latest_graph():
+                entries.wait_for_graph(code, self.bucket, region.conversions[-1])
+                raise LookAgain
+            if whole_call and waited:
                 raise LookAgain
             with warnings_as_set_by(self._debug):
                 cause = self._cause(frame, memory, region)
@@ -222,6 +226,7 @@ class FrameConverter:
             return _NOT_NOW if whole_call else result
         conversion = result.guarded_code.compile_id
         region.conversions.append(conversion)
+        region.informed_threads = {threading.get_ident()}
         region.count(cause)
         region.has_graph |= bool(backend.exports)
         for remark in breaks[-1:]:

@@ -1,5 +1,6 @@
 """Counting the exports of a piece of code, and stopping them when they keep coming."""
 
+import threading
 import warnings
 import weakref
 from collections import Counter
@@ -27,10 +28,18 @@ class Region:
     source: str
     conversions: list[object] = field(default_factory=list)
     """Dynamo's identifier of each."""
+    informed_threads: set[int] = field(default_factory=set)
+    """Those that have looked for a graph since the latest conversion."""
     has_graph: bool = False
     warned: bool = False
     _subjects: Counter[str] = field(default_factory=Counter)
     _hooks_when_stopped: list[tuple[weakref.ref[HookTable], int]] | None = None
+
+    def learn_of_latest_graph(self) -> bool:
+        """Whether it is news to this thread, whose search for a graph may have come just too early."""
+        is_news = bool(self.conversions) and threading.get_ident() not in self.informed_threads
+        self.informed_threads.add(threading.get_ident())
+        return is_news
 
     def count(self, cause: Cause) -> None:
         self._subjects[cause.subject] += 1
