@@ -3,7 +3,12 @@
 
 #include <cstdint>
 
+#include "ort_abi.h"
+
 namespace ort_strategy {
+
+// Throws if a call of ONNX Runtime failed.
+void check(abi::Status* status);
 
 [[noreturn]] void fail(const char* message);
 [[noreturn]] void fail_index(int64_t index, int64_t size);

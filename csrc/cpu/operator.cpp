@@ -1,25 +1,14 @@
 // Everything that calls ONNX Runtime, or is called by it.
 #include "operator.h"
 
-#include <atomic>
 #include <climits>
 #include <exception>
 #include <list>
 #include <new>
 #include <stdexcept>
-#include <thread>
-
-#include "cores.h"
 
 namespace ort_strategy {
 namespace {
-
-void check(abi::Status* status) {
-  if (!status) return;
-  const std::runtime_error error(abi::GetErrorMessage(status));
-  abi::ReleaseStatus(status);
-  throw error;
-}
 
 bool succeeded(abi::Status* status) {
   if (status) abi::ReleaseStatus(status);
@@ -96,18 +85,21 @@ class Node {
   Node(const binding::Definition& definition, const Attributes& attributes)
       : definition_(definition),
         threads_(std::max<int64_t>(attributes.get<int64_t>("threads", 1), 1)),
+        on_torch_threads_(attributes.get<int64_t>("on_torch_threads", 0)),
         kernel_(definition.create(attributes)) {}
   Node(const Node&) = delete;
   ~Node() { definition_.destroy(kernel_); }
 
   void run(abi::KernelContext* context) const {
     binding::Call call(context);
-    definition_.run(kernel_, Threads(context, threads_), call);
+    definition_.run(kernel_, on_torch_threads_ ? Threads::of_torch(threads_) : Threads::of_session(context, threads_),
+                    call);
   }
 
  private:
   const binding::Definition& definition_;
   int64_t threads_;
+  bool on_torch_threads_;
   void* kernel_;
 };
 
@@ -153,6 +145,13 @@ abi::Domain* create_domain() {
 
 }  // namespace
 
+void check(abi::Status* status) {
+  if (!status) return;
+  const std::runtime_error error(abi::GetErrorMessage(status));
+  abi::ReleaseStatus(status);
+  throw error;
+}
+
 void fail(const char* message) { throw std::invalid_argument(message); }
 
 void fail_index(int64_t index, int64_t size) {
@@ -193,30 +192,6 @@ void* allocate_output(abi::KernelContext* context, size_t index, const Shape& sh
   if (!value) return nullptr;
   require(type == Type::kAny || tensor_of(value).type == type, "an output is declared with the wrong element type");
   return data_of(value);
-}
-
-void Threads::run(int64_t tasks, void (*call)(const void*, int64_t), const void* closure) const {
-  const int64_t workers = std::min(tasks, count_);
-  if (workers <= 1) {
-    for (int64_t task = 0; task < tasks; ++task) call(closure, task);
-    return;
-  }
-  std::atomic<int64_t> next = 0;
-  std::atomic<bool> failed = false;
-  std::exception_ptr error;
-  const std::thread::id caller = std::this_thread::get_id();
-  const int callers_core = current_core();
-  auto work = [&]() noexcept {
-    if (std::this_thread::get_id() != caller) leave_core(callers_core);
-    try {
-      for (int64_t task = next++; task < tasks && !failed; task = next++) call(closure, task);
-    } catch (...) {
-      if (!failed.exchange(true)) error = std::current_exception();
-    }
-  };
-  const auto start = [](void* worker, size_t) { (*static_cast<decltype(work)*>(worker))(); };
-  check(abi::KernelContext_ParallelFor(context_, start, workers, 0, &work));
-  if (error) std::rethrow_exception(error);
 }
 
 namespace binding {

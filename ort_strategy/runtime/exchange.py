@@ -1,6 +1,6 @@
 """Hands tensors between torch and ONNX Runtime without copying them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -14,24 +14,17 @@ OrtValue: TypeAlias = Any
 _FLAGS_BOOLEANS = hasattr(bindings.OrtValueVector, "bool_tensor_indices")
 
 
-def to_ort(tensors: Iterable[torch.Tensor]) -> list[OrtValue]:
+def to_ort(tensors: Iterable[torch.Tensor]) -> Iterator[OrtValue]:
     # DLPack would refuse strides, and silently drop torch's lazy negation.
-    dense = [tensor.resolve_neg().contiguous() for tensor in tensors]
+    dense = map(torch.Tensor.contiguous, map(torch.Tensor.resolve_neg, tensors))
     if not _FLAGS_BOOLEANS:
-        return list(map(bindings.OrtValue.from_dlpack, map(to_dlpack, dense)))
-    flagged = [(x.view(torch.uint8), True) if x.dtype == torch.bool else (x, False) for x in dense]
-    return [bindings.OrtValue.from_dlpack(to_dlpack(x), is_bool) for x, is_bool in flagged]
-
-
-def vector_of(values: Iterable[OrtValue]) -> Any:
-    vector = bindings.OrtValueVector()
-    append = vector.push_back
-    for value in values:
-        append(value)
-    return vector
+        return map(bindings.OrtValue.from_dlpack, map(to_dlpack, dense))
+    flagged = ((x.view(torch.uint8), True) if x.dtype == torch.bool else (x, False) for x in dense)
+    return (bindings.OrtValue.from_dlpack(to_dlpack(x), is_bool) for x, is_bool in flagged)
 
 
 def to_torch(values: Any) -> list[torch.Tensor]:
+    """From an `OrtValueVector`."""
     tensors: list[torch.Tensor] = values.to_dlpacks(from_dlpack)
     for position in values.bool_tensor_indices() if _FLAGS_BOOLEANS else ():
         tensors[position] = tensors[position].view(torch.bool)

@@ -9,16 +9,14 @@ import onnx
 import torch
 
 from ort_strategy.errors import UnsupportedError
-from ort_strategy.ir import NATIVE_DOMAIN
-from ort_strategy.runtime.exchange import OrtValue, to_torch, vector_of
+from ort_strategy.runtime.exchange import OrtValue, to_ort, to_torch
 from ort_strategy.runtime.ort import bindings, onnxruntime, share_arena
 from ort_strategy.runtime.providers import CUDA, FATAL_ONLY, CudaProvider, Provider
 from ort_strategy.runtime.target import Target
+from ort_strategy.runtime.threads import share_out
 
 _SETTINGS = {
     "session.use_env_allocators": "1",
-    # Workers that go on spinning after a run take the cores from torch's.
-    "session.force_spinning_stop": "1",
     # Weights are inputs, so there is nothing to pack.
     "session.disable_prepacking": "1",
 }
@@ -39,7 +37,9 @@ class Session:
         provider = CudaProvider(target.device.index, target.tf32) if target.provider == CUDA else Provider()
         flushing = _denormals_are_flushed()
         try:
-            self._session = provider.load(_told_of_threads(model, threads), _options(target, threads))
+            parsed, options = onnx.ModelProto.FromString(model), _options(target)
+            share_out(threads, parsed, options, target.kernels)
+            self._session = provider.load(parsed.SerializeToString(), options)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Its exceptions have no common base.
@@ -55,8 +55,12 @@ class Session:
         self._run_options = provider.run_options
         _live.add(self)
 
-    def run(self, inputs: Iterable[OrtValue]) -> list[torch.Tensor]:
-        feeds, fetches = vector_of(inputs), bindings.OrtValueVector()
+    def run(self, tensors: Iterable[torch.Tensor], more: Iterable[OrtValue] = ()) -> list[torch.Tensor]:
+        """The model's inputs are `tensors`, and then `more`."""
+        feeds, fetches = bindings.OrtValueVector(), bindings.OrtValueVector()
+        append = feeds.push_back
+        for value in (*to_ort(tensors), *more):
+            append(value)
         try:
             self._run(self._run_options, self._inputs, feeds, self._outputs, fetches, self._devices)
         except Exception as error:
@@ -64,10 +68,9 @@ class Session:
         return to_torch(fetches)
 
 
-def _options(target: Target, threads: int) -> onnxruntime.SessionOptions:
+def _options(target: Target) -> onnxruntime.SessionOptions:
     share_arena()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
     options.log_severity_level = FATAL_ONLY
     # The graph arrives fused and ordered for memory, and several of ONNX Runtime's own rewrites change results.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -79,15 +82,6 @@ def _options(target: Target, threads: int) -> onnxruntime.SessionOptions:
     if target.kernels:
         options.register_custom_ops_library(str(target.kernels.path))
     return options
-
-
-def _told_of_threads(model: bytes, threads: int) -> bytes:
-    """ONNX Runtime lends a kernel its threads, but does not say how many there are."""
-    parsed = onnx.ModelProto.FromString(model)
-    for node in parsed.graph.node:
-        if node.domain == NATIVE_DOMAIN:
-            node.attribute.append(onnx.helper.make_attribute("threads", threads))
-    return parsed.SerializeToString()
 
 
 def _denormals_are_flushed(smallest: float = 5e-324) -> bool:
