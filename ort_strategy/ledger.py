@@ -54,9 +54,10 @@ class Ledger:
     """Whole calls that never became a graph."""
 
     def count_ort_calls(self, calls: int) -> None:
-        self.ort_calls += calls
-        if self.parent is not None:
-            self.parent.count_ort_calls(calls)
+        ledger: Ledger | None = self
+        while ledger is not None:
+            ledger.ort_calls += calls
+            ledger = ledger.parent
 
     def add_export(self, export: Export) -> None:
         for ledger in self._lineage():

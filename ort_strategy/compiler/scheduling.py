@@ -41,7 +41,7 @@ def schedule(graph: Graph, target: Target, activations: Collection[Value] = ()) 
         steps[index] = replace(step, releases=tuple({*step.reads, *step.writes} - live))
         live.update(step.reads)
     unused = tuple(index for index in range(len(graph.inputs)) if index not in live)
-    return Plan(target, slots.count, unused, tuple(steps), tuple(slots.refer(graph.outputs)))
+    return Plan(target, len(graph.inputs), unused, tuple(steps), tuple(slots.refer(graph.outputs)))
 
 
 def _reads(node: Node) -> list[Value]:

@@ -38,13 +38,10 @@ class ComparedExecutor(Executor):
     ) -> None:
         super().__init__(plan, skip_check)
         self._reference, self._on_difference = reference, on_difference
-        self._chosen: Callable[[list[Any], Bindings], list[Any]] = self._run_both
-
-    def __call__(self, arguments: list[Any], bindings: Bindings) -> list[Any]:
-        return self._chosen(arguments, bindings)
+        self._on_ort, self.run = self.run, self._run_both
 
     def _run_both(self, arguments: list[Any], bindings: Bindings) -> list[Any]:
-        device, on_ort, in_torch = self.plan.target.device, super().__call__, Executor(self._reference.plan)
+        device, on_ort, in_torch = self.plan.target.device, self._on_ort, Executor(self._reference.plan).run
         failure, actual = None, []
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             try:
@@ -54,9 +51,9 @@ class ComparedExecutor(Executor):
         expected = in_torch(arguments, bindings)
         if difference := failure or self._difference(actual, expected):
             self._on_difference(difference)
-            self._chosen, self.sessions = in_torch, 0
+            self.run, self.sessions = in_torch, 0
             return expected
-        self._chosen = on_ort
+        self.run = on_ort
         return actual
 
     def _difference(self, actual: Sequence[Any], expected: Sequence[Any]) -> str | None:

@@ -54,7 +54,7 @@ class Plan:
     """The arguments fill the first slots."""
 
     target: Target
-    slots: int
+    arguments: int
     unused_arguments: tuple[int, ...]
     steps: tuple[SessionStep | TorchStep, ...]
     outputs: tuple[Any, ...]

@@ -138,5 +138,5 @@ def test_fusion_keeps_every_value(seed):
     fuse_rows(g)
     g.graph.check()
     assert not [node for node in g.graph.nodes if node.op in POINTWISE | REDUCTIONS]
-    results = Executor(schedule(g.graph, TARGET))(sample.arguments, sample.bindings)
+    results = Executor(schedule(g.graph, TARGET)).run(sample.arguments, sample.bindings)
     torch.testing.assert_close(results, [sample.values[x] for x in chosen], rtol=0, atol=0)

@@ -13,7 +13,11 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars, aot_stage1_graph_capture
-from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
+from torch._functorch._aot_autograd.runtime_wrappers import (
+    RuntimeWrapper,
+    mark_dynamo_propagated_dynamic_indices,
+    post_compile,
+)
 from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, ViewAndMutationMeta
 
 from ort_strategy.compiler.capture.conversion import convert
@@ -82,7 +86,29 @@ class Convention:
         boxed._boxed_call = True  # type: ignore[attr-defined]
         runtime = RuntimeWrapper(self.detached, trace_joint=self.has_backward, disable_amp=self.autocast)
         wrapped, _ = post_compile([*self.wrappers, runtime], boxed, self.config, runtime_metadata=self.metadata)
-        return lambda *arguments: wrapped(list(arguments))
+        if not self._is_plain:
+            return lambda *arguments: wrapped(list(arguments))
+        has_backward = self.has_backward
+        varying = [(i, info.dynamic_dims) for i, info in enumerate(self.metadata.output_info) if info.dynamic_dims]
+
+        def direct(*arguments: Any) -> Sequence[Any]:
+            if torch.is_grad_enabled() != has_backward:
+                return wrapped(list(arguments))
+            results = pure(list(arguments))
+            for position, dims in varying:  # The next graph then takes these sizes as symbols at once.
+                mark_dynamo_propagated_dynamic_indices(results[position], dims)
+            return results
+
+        return direct
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the pure graph is all there is to it, so that torch's wrapper would only cost time."""
+        metadata = self.metadata
+        changes_inputs = any(info.mutates_data or info.mutates_metadata for info in metadata.input_info)
+        has_views = metadata.num_outputs_aliased or metadata.num_intermediate_bases
+        changes_modes = self.autocast or metadata.grad_enabled_mutation is not None
+        return not (changes_inputs or has_views or changes_modes or self.wrappers or self.detached)
 
 
 def trace(

@@ -64,17 +64,14 @@ class Tracer:
 
     def _dispatch(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         entry = self._converter.entry_for(target)
-        if self._all_excluded or (isinstance(target, nn.Module) and self.model.excludes(target)):
+        if self._all_excluded or self.model.excludes(target):
             return entry(target, args, kwargs)
         if reason := modes.reason_for_torch(kwargs):
             self.ledger.add_left_in_torch(Fallback(type(target).__name__, reason, "", deliberate=True))
             return entry(target, args, kwargs)
         if torch.is_inference_mode_enabled() and modes.can_leave_inference_mode(target):
             with modes.as_no_grad((args, kwargs)) as (args, kwargs):
-                return self._capture(entry, target, args, kwargs)
-        return self._capture(entry, target, args, kwargs)
-
-    def _capture(self, entry: Callable[..., Any], target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+                return self._dispatch(target, args, kwargs)
         while True:
             set_eval_frame(_callback_from_stance(self._converter))  # type: ignore[arg-type]
             try:

@@ -1,7 +1,6 @@
 """The node by which a compiled graph takes part in autograd."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch._functorch._aot_autograd.schemas import TensorAlias
 
 from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.compiler.capture.replay import Replay
-from ort_strategy.compiler.capture.watches import Watch
+from ort_strategy.compiler.capture.watches import InnerUses, Watch
 from ort_strategy.ledger import active_ledger
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.session import RunError
@@ -24,7 +23,7 @@ class Runner:
     signature: Signature
     symbols: Sequence[Reading]
     aliases: Sequence[int]
-    inner_uses: Mapping[int, tuple[int, ...]]
+    inner_uses: InnerUses
     forward: Executor
     backward_for: Callable[[tuple[bool, ...]], Executor]
     """The backward plan for when only some of the differentiable results have a gradient."""
@@ -33,7 +32,7 @@ class Runner:
     def run(self, arguments: Sequence[Any]) -> tuple[list[Any], Bindings]:
         bindings = {reading.symbol: reading.take(arguments) for reading in self.symbols}
         try:
-            outputs = self.forward(list(arguments), bindings)
+            outputs = self.forward.run(list(arguments), bindings)
         except RunError as error:
             raise self.replay.eager_error(arguments) or error from None
         active_ledger.get().count_ort_calls(self.forward.sessions)
@@ -44,7 +43,7 @@ class Runner:
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
         watch = Watch(self.inner_uses)
-        results = ORTFunction.apply(self, watch, *arguments)
+        results: Sequence[Any] = _apply(self, watch, *arguments)
         watch.start(results)
         return results
 
@@ -67,7 +66,8 @@ class ORTFunction(torch.autograd.Function):
                 results[position] = result.detach() if result._is_view() else result
                 if position not in runner.signature.differentiable:
                     constant.append(results[position])
-        ctx.mark_non_differentiable(*constant)
+        if constant:
+            ctx.mark_non_differentiable(*constant)
         return tuple(results)
 
     @staticmethod
@@ -75,16 +75,23 @@ class ORTFunction(torch.autograd.Function):
     def backward(ctx: Any, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
         runner: Runner = ctx.runner
         ctx.watch.check(all_gradients)
-        gradients = [all_gradients[position] for position in runner.signature.differentiable]
-        arguments = list(ctx.saved_tensors)
+        arguments, present = list(ctx.saved_tensors), []
         if torch.is_grad_enabled():
+            gradients = [all_gradients[position] for position in runner.signature.differentiable]
             return None, None, *runner.replay.differentiable_gradients(ctx.arguments, gradients)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.maybe_clear_saved_tensors()
             ctx.arguments = None
-        backward = runner.backward_for(tuple([gradient is not None for gradient in gradients]))
-        arguments += [gradient.to_dense() for gradient in gradients if gradient is not None]
-        with torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else contextlib.nullcontext():
-            results = backward(arguments, ctx.bindings)
+        for position in runner.signature.differentiable:
+            present.append((gradient := all_gradients[position]) is not None)
+            if gradient is not None:
+                arguments.append(gradient.to_dense())
+        backward = runner.backward_for(tuple(present))
+        with torch._C._DisableAutocast():
+            results = backward.run(arguments, ctx.bindings)
         ctx.ledger.count_ort_calls(backward.sessions)
         return None, None, *results
+
+
+# `Function.apply` only prepares for torch.func's transforms, under which no graph runs.
+_apply = super(torch.autograd.Function, ORTFunction).apply

@@ -25,13 +25,14 @@ class Model:
         self._patterns = patterns
         self._ledger = ledger
         self._excluded = WeakIdKeyDictionary()
+        self._has_exclusions = False
 
     @property
     def root(self) -> nn.Module | None:
         return None if self._root is None else self._root()
 
-    def excludes(self, module: nn.Module) -> bool:
-        return bool(self._excluded) and module in self._excluded
+    def excludes(self, target: object) -> bool:
+        return self._has_exclusions and isinstance(target, nn.Module) and target in self._excluded
 
     def check_exclusions(self) -> None:
         """A misspelt name would silently exclude nothing."""
@@ -55,7 +56,7 @@ class Model:
                     fallback = Fallback(type(module).__name__, "excluded by the options", name, deliberate=True)
                     self._ledger.add_left_in_torch(fallback)
         for module in found.values():
-            self._excluded[uncompiled(module)] = True
+            self._excluded[uncompiled(module)] = self._has_exclusions = True
         return list(found.values())
 
     def keep_exclusions_out(self) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -11,11 +11,8 @@ from torch import fx
 from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.errors import UnsupportedError
 
-
-@dataclass(frozen=True)
-class Remembered:
-    arguments: Sequence[Any]
-    versions: list[int]
+Remembered = tuple[Sequence[Any], list[int | None]]
+"""The arguments of a call, and the version that each had."""
 
 
 class Replay:
@@ -45,7 +42,7 @@ class Replay:
         """What `differentiable_gradients` needs, unless hooks are offloading or dropping activations."""
         if self._obstacle or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
             return None
-        return Remembered(arguments, _versions(arguments))
+        return arguments, _versions(arguments)
 
     def differentiable_gradients(
         self, remembered: Remembered | None, gradients: Sequence[torch.Tensor | None]
@@ -53,11 +50,12 @@ class Replay:
         """The gradients of the arguments with a history of their own, as `create_graph=True` asks."""
         if remembered is None:
             raise _no_double_backward(self._obstacle or "runs under saved-tensor hooks")
-        if _versions(remembered.arguments) != remembered.versions:
+        arguments, versions = remembered
+        if _versions(arguments) != versions:
             raise _no_double_backward("had an input changed in place after forward")
         # One argument may descend from another. Views of them do not, so each gets only its own gradient.
-        wanted = {i: x.view_as(x) for i, x in enumerate(remembered.arguments) if getattr(x, "requires_grad", False)}
-        results = self._call([wanted.get(i, x) for i, x in enumerate(remembered.arguments)])
+        wanted = {i: x.view_as(x) for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)}
+        results = self._call([wanted.get(i, x) for i, x in enumerate(arguments)])
         pairs = [
             (results[i], g) for i, g in zip(self._signature.differentiable, gradients, strict=True) if g is not None
         ]
@@ -66,7 +64,7 @@ class Replay:
             outputs, given = zip(*pairs, strict=True)
             taken = torch.autograd.grad(outputs, list(wanted.values()), given, create_graph=True, allow_unused=True)
             found = dict(zip(wanted, taken, strict=True))
-        return [found.get(position) for position in range(len(remembered.arguments))]
+        return [found.get(position) for position in range(len(arguments))]
 
     def _call(self, arguments: Sequence[Any]) -> Any:
         with contextlib.ExitStack() as stack:
@@ -88,8 +86,11 @@ class Replay:
         return None
 
 
-def _versions(arguments: Sequence[Any]) -> list[int]:
-    return [x._version for x in arguments if isinstance(x, torch.Tensor) and not x.is_inference()]
+def _versions(arguments: Sequence[Any]) -> list[int | None]:
+    try:
+        return list(map(getattr, arguments, repeat("_version"), repeat(None)))
+    except RuntimeError:  # A tensor that was made in inference mode has none.
+        return [x._version if isinstance(x, torch.Tensor) and not x.is_inference() else None for x in arguments]
 
 
 def _no_double_backward(obstacle: str) -> UnsupportedError:

@@ -7,11 +7,9 @@ import functools
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.hooks import unserializable_hook
 
 from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.errors import UnsupportedError
@@ -21,9 +19,13 @@ from ort_strategy.ir import Graph, Value, values_in
 _FRAMEWORKS = ("torch.distributed.", "lightning.", "lightning_fabric.", "deepspeed.")
 _OURS = -1  # torch numbers hooks from zero.
 
+InnerUses = Mapping[int, tuple[int, ...]]
+"""For each differentiable result that leads to or follows from another within the graph, those that it leads to."""
+Arrivals = set[tuple[int, int]]
+"""A pass of the autograd engine, and the position of a result whose gradient it has found."""
 
-def inner_uses(forward: Graph, signature: Signature) -> dict[int, tuple[int, ...]]:
-    """For each differentiable result that leads to others within the graph, their positions."""
+
+def inner_uses(forward: Graph, signature: Signature) -> InnerUses:
     leads_to: defaultdict[Value, set[int]] = defaultdict(set)
     for position in signature.differentiable:
         leads_to[forward.outputs[position]].add(position)
@@ -33,61 +35,54 @@ def inner_uses(forward: Graph, signature: Signature) -> dict[int, tuple[int, ...
             for value in node.inputs:
                 leads_to[value].update(*(leads_to[carrier] for carrier in carriers))
     uses = {position: leads_to[forward.outputs[position]] - {position} for position in signature.differentiable}
-    return {position: tuple(later) for position, later in uses.items() if later}
+    reached = set().union(*uses.values())
+    return {position: tuple(later) for position, later in uses.items() if later or position in reached}
 
 
 class Watch:
     """What observes the gradients of one call's results. Hooks outlive their tensor, and so does our hold on them."""
 
-    def __init__(self, inner_uses: Mapping[int, tuple[int, ...]]) -> None:
-        self._arrivals = _Arrivals(inner_uses)
+    def __init__(self, inner_uses: InnerUses) -> None:
+        self._inner_uses = inner_uses
+        self._arrived: Arrivals = set()
         self._observers: dict[int, tuple[weakref.ref[torch.Tensor], dict[Any, Any]]] = {}
 
     def start(self, results: Sequence[Any]) -> None:
-        for position in {each for used, later in self._arrivals.inner_uses.items() for each in (used, *later)}:
-            result, hook = results[position], functools.partial(self._arrivals.note, position)
-            # The table that the first `register_hook` would make.
-            hooks = result._backward_hooks = OrderedDict({_OURS: unserializable_hook(hook)})
+        for position in self._inner_uses:
+            result = results[position]
+            # The table that the first `register_hook` would make. It must not lead back to `self`, which holds it.
+            hooks = result._backward_hooks = OrderedDict()
+            hooks[_OURS] = _Arrival(_note_arrival, self._inner_uses, self._arrived, position)
             result.grad_fn._register_hook_dict(result)
             self._observers[position] = weakref.ref(result), hooks
 
     def check(self, gradients: Sequence[torch.Tensor | None]) -> None:
         """Call it as the graph's backward starts."""
-        self._arrivals.pending.clear()
-        for position, later in self._arrivals.inner_uses.items():
-            if self._is_observed(position) and any(gradients[each] is not None for each in later):
+        self._arrived.clear()
+        for position, (reference, hooks) in self._observers.items():
+            is_retained = (result := reference()) is not None and result.retains_grad
+            is_hooked = len(hooks) > 1 and not all(key == _OURS or _is_framework(hook) for key, hook in hooks.items())
+            if (is_retained or is_hooked) and any(gradients[each] is not None for each in self._inner_uses[position]):
                 raise _partial_gradient("retain_grad() or a hook was set on")
 
-    def _is_observed(self, position: int) -> bool:
-        reference, hooks = self._observers[position]
-        if (result := reference()) is not None and result.retains_grad:
-            return True
-        return not all(key == _OURS or _is_framework(hook) for key, hook in hooks.items())
+
+class _Arrival(functools.partial[None]):
+    __torch_unserializable__ = True  # Pickling the result then drops the hook without a warning.
 
 
-@dataclass(frozen=True)
-class _Arrivals:
+def _note_arrival(inner_uses: InnerUses, arrived: Arrivals, position: int, gradient: torch.Tensor | None) -> None:
     """Gradients that reach the results while the graph's backward never runs were what `autograd.grad` wanted."""
+    if gradient is not None:
+        arrived.add((torch._C._current_graph_task_id(), position))
+        if len(arrived) > 1:
+            check = functools.partial(_refuse_if_partial, inner_uses, arrived)
+            torch.autograd.Variable._execution_engine.queue_callback(check)
 
-    inner_uses: Mapping[int, tuple[int, ...]]
-    pending: set[tuple[int, int]] = field(default_factory=set)
-    """A pass of the autograd engine, and the position of a result."""
 
-    def note(self, position: int, gradient: torch.Tensor | None) -> None:
-        if gradient is not None:
-            self.pending.add((torch._C._current_graph_task_id(), position))
-            if self._are_partial():
-                torch.autograd.Variable._execution_engine.queue_callback(self._refuse_if_pending)
-
-    def _are_partial(self) -> bool:
-        return any(
-            (task, later) in self.pending for task, used in self.pending for later in self.inner_uses.get(used, ())
-        )
-
-    def _refuse_if_pending(self) -> None:
-        if self._are_partial():
-            self.pending.clear()
-            raise _partial_gradient("autograd.grad() may have been asked for the gradient of")
+def _refuse_if_partial(inner_uses: InnerUses, arrived: Arrivals) -> None:
+    if any((task, later) in arrived for task, used in arrived for later in inner_uses[used]):
+        arrived.clear()
+        raise _partial_gradient("autograd.grad() may have been asked for the gradient of")
 
 
 def _is_framework(hook: Any) -> bool:

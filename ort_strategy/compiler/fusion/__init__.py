@@ -1,13 +1,16 @@
 """Replaces pointwise primitives and reductions by as few calls of the native FusedRows kernel as they allow."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+
+import torch
 
 from ort_strategy.compiler.fusion.assembly import add_kernel
 from ort_strategy.compiler.fusion.combination import combine
 from ort_strategy.compiler.fusion.grouping import Group, group_nodes
 from ort_strategy.compiler.fusion.preparation import prepare
 from ort_strategy.compiler.fusion.translation import Kernel, translate
-from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, values_in
+from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, numel, same_size, values_in
+from ort_strategy.ir.types import contiguous_strides
 from ort_strategy.symbolics.builder import Builder
 
 __all__ = ["fuse_rows"]
@@ -37,14 +40,30 @@ def fuse_rows(g: Builder) -> None:
 
 def _translated(graph: Graph) -> list[Node | Kernel]:
     """Kernels and unfused nodes in order. Going backwards shows which values anything reads from memory."""
-    in_memory = {layout_of(value).base for value in values_in(graph.outputs)}
+    reads = Counter(layout_of(value).base for value in values_in(graph.outputs))
+    reshapes = {node.args[0]: node for node in graph.nodes if _reshapes_for_torch(node)}
     steps: list[Node | Kernel] = []
+    absorbed: set[Node] = set()
     for step in reversed(group_nodes(graph)):
         if not isinstance(step, Group):
             steps.append(step)
-            in_memory.update(layout_of(value).base for value in step.inputs)
-        elif results := [node.output for node in step.nodes if node.output in in_memory]:
+            reads.update(layout_of(value).base for value in step.inputs)
+        elif results := {node.output: node.output for node in step.nodes if reads[node.output]}:
+            # The kernel writes any shape, which spares torch a call.
+            for value in results.keys() & reshapes.keys():
+                if reads[value] == 1:
+                    results[value] = reshapes[value].output
+                    absorbed.add(reshapes[value])
             kernel = combine(translate(step, results))
             steps.append(kernel)
-            in_memory.update(layout_of(term.tensor).base for term in kernel.terms if term.tensor is not None)
-    return steps[::-1]
+            reads.update(layout_of(term.tensor).base for term in kernel.terms if term.tensor is not None)
+    return [step for step in reversed(steps) if isinstance(step, Kernel) or step not in absorbed]
+
+
+def _reshapes_for_torch(node: Node) -> bool:
+    """Whether `node` only gives another shape to a value that leaves a session."""
+    if node.op is not torch.ops.aten.as_strided.default:
+        return False
+    shape = node.output.type.shape
+    is_contiguous = node.args[1:] == (list(shape), list(contiguous_strides(shape)), 0)
+    return is_contiguous and same_size(numel(shape), numel(node.args[0].type.shape))

@@ -1,6 +1,6 @@
 """Translates a group into the kernel's instructions, which csrc/cpu/row_program.h describes."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import sympy
@@ -8,7 +8,7 @@ import torch
 
 from ort_strategy.compiler.fusion.grouping import Group
 from ort_strategy.compiler.fusion.rows import Access, Read, is_fusible, reads_of, sums_across_rows
-from ort_strategy.ir import POINTWISE, Node, Origin, Prim, Size, Value, numel
+from ort_strategy.ir import POINTWISE, Node, Origin, Prim, Shape, Size, Value, numel
 
 _SUFFIXES = {torch.bool: "bool", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _RENAMED = {Prim.AND: "mul", Prim.OR: "maximum", Prim.SUM: "row_sum", Prim.MAX: "row_max"}
@@ -38,8 +38,8 @@ class Kernel:
     origin: Origin
 
 
-def translate(group: Group, results: list[Value]) -> Kernel:
-    """The kernel that writes `results` to memory. Whatever they do not need is left out."""
+def translate(group: Group, results: Mapping[Value, Value]) -> Kernel:
+    """The kernel that writes each key of `results` to memory as its value. Whatever they do not need is left out."""
     translator = _Translator(group)
     ordered: dict[Term, None] = {}
 
@@ -49,9 +49,10 @@ def translate(group: Group, results: list[Value]) -> Kernel:
                 visit(operand)
             ordered[term] = None
 
-    for value in results:
-        visit(translator.output(value))
-    return Kernel(1 if group.rows is None else group.rows, list(ordered), results, _node_of(results[-1]).origin)
+    for value, written in results.items():
+        visit(translator.output(value, written.type.shape))
+    origin = _node_of([*results][-1]).origin
+    return Kernel(1 if group.rows is None else group.rows, list(ordered), list(results.values()), origin)
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ class _Translator:
         self._values: dict[Value, _Operand] = {}
         self._loads: dict[Hashable, Term] = {}
 
-    def output(self, value: Value) -> Term:
-        node, shape, suffix = _node_of(value), value.type.shape, _SUFFIXES.get(value.type.dtype)
+    def output(self, value: Value, shape: Shape) -> Term:
+        node, suffix = _node_of(value), _SUFFIXES.get(value.type.dtype)
         if sums_across_rows(node):
             return Term("column_sum", self._wide_operands(node), shape)
         term = self._value(value).widened(numel(shape))

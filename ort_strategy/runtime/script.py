@@ -1,0 +1,92 @@
+"""Writes a plan as one straight-line Python function, with a local variable for each slot.
+
+The kernels push the interpreter out of the cache on every step, so walking a plan would cost a small model dearly.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from ort_strategy.ir.graph import leaves
+from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
+from ort_strategy.runtime.sizes import Bindings, evaluate
+
+SessionCall = Callable[[Sequence[torch.Tensor], Bindings], list[torch.Tensor]]
+
+
+def _lstm_layer(*args: Any) -> Any:
+    """oneDNN returns what its backward needs only while gradients are on, and they are off while a plan runs."""
+    with torch.enable_grad():
+        return torch.ops.aten.mkldnn_rnn_layer(*[x.detach() if isinstance(x, torch.Tensor) else x for x in args])
+
+
+_CALLERS: dict[Any, Callable[..., Any]] = {
+    # Most torch steps are these views at the edge of a session, and torch's own bindings call them in half the time.
+    torch.ops.aten.as_strided.default: torch.as_strided,
+    torch.ops.aten.permute.default: torch.permute,
+    torch.ops.aten.mkldnn_rnn_layer.default: _lstm_layer,
+}
+
+
+def as_function(plan: Plan, load: Callable[[SessionStep], SessionCall]) -> Callable[[list[Any], Bindings], list[Any]]:
+    """The function takes the plan's arguments and the values of its symbols, and gives its outputs."""
+    script = _Script(load)
+    source = "\n    ".join(["def run(arguments, bindings):", *script.body(plan)])
+    exec(compile(source, "<ort-strategy plan>", "exec"), script.names)
+    # Left among its own globals, it would keep its sessions until the cycle collector ran.
+    function: Callable[[list[Any], Bindings], list[Any]] = script.names.pop("run")
+    return function
+
+
+class _Script:
+    def __init__(self, load: Callable[[SessionStep], SessionCall]) -> None:
+        self._load = load
+        self.names: dict[str, Any] = {"evaluate": evaluate, "flatten": _flatten}
+
+    def body(self, plan: Plan) -> Iterator[str]:
+        yield f"{_slots(range(plan.arguments))} = arguments"
+        yield "arguments.clear()"
+        yield f"del {_slots(plan.unused_arguments)}"
+        for step in plan.steps:
+            if isinstance(step, SessionStep):
+                yield f"{_slots(step.writes)} = {self._name(self._load(step))}({_slots(step.reads)}, bindings)"
+            else:
+                yield from self._torch_step(step)
+            yield f"del {_slots(step.releases)}"
+        yield f"return {self._expression(list(plan.outputs))}"
+
+    def _torch_step(self, step: TorchStep) -> Iterator[str]:
+        arguments = [*map(self._expression, step.args)]
+        if step.kwargs:
+            arguments.append(f"**{self._expression(step.kwargs)}")
+        writes = _slots(step.writes)
+        yield f"{writes} = flatten({self._name(_CALLERS.get(step.op, step.op))}({', '.join(arguments)}))"
+        for reading in step.binds:
+            yield f"bindings[{self._name(reading.symbol)}] = {self._name(reading)}.take({writes})"
+
+    def _expression(self, item: Any) -> str:
+        if isinstance(item, Slot):
+            return f"slot{item.index}"
+        if isinstance(item, sympy.Basic):
+            return f"evaluate({self._name(item)}, bindings)"
+        if not isinstance(item, list | tuple | dict):
+            return self._name(item)
+        if isinstance(item, dict):
+            return "{" + ", ".join(f"{key!r}: {self._expression(value)}" for key, value in item.items()) + "}"
+        parts = "".join(f"{self._expression(part)}, " for part in item)
+        return f"[{parts}]" if isinstance(item, list) else f"({parts})"
+
+    def _name(self, constant: Any) -> str:
+        name = f"constant{len(self.names)}"
+        self.names[name] = constant
+        return name
+
+
+def _slots(indices: Iterable[int]) -> str:
+    return "[" + ", ".join(f"slot{index}" for index in indices) + "]"
+
+
+def _flatten(result: Any) -> Iterable[Any]:
+    return (result,) if isinstance(result, torch.Tensor) else leaves(result)
