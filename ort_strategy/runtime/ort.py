@@ -1,7 +1,6 @@
 """ONNX Runtime itself, imported and set up the way this package needs. Import it from here only."""
 
 import contextlib
-import functools
 import os
 import sys
 import warnings
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 from ort_strategy.errors import ORTWarning
 from ort_strategy.runtime import distributions
 
-__all__ = ["IS_TRAINING_BUILD", "bindings", "onnxruntime", "share_arena"]
+__all__ = ["IS_TRAINING_BUILD", "bindings", "onnxruntime"]
 
 
 @contextlib.contextmanager
@@ -46,24 +45,3 @@ with _naming_the_cure(), _without_old_front_end():
 
 IS_TRAINING_BUILD = hasattr(bindings, "TrainingAgent")
 """Whether this is `onnxruntime-training[-cpu]`, which has gradient kernels and ends at 1.19.2."""
-
-
-_ARENA = {
-    # Free blocks merge only within a region. Pages cost nothing until they are written, so the first can be large.
-    "initial_chunk_size_bytes": 512 * 2**20,
-    # By default a block may be up to twice what was asked for, and the rest of it serves nobody.
-    "max_dead_bytes_per_chunk": 1,
-}
-
-
-@functools.cache
-def share_arena() -> None:
-    """Register one CPU arena for every session that asks for it. With one each, memory grows with their number."""
-    memory = onnxruntime.OrtMemoryInfo(
-        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
-    )
-    try:
-        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(_ARENA))
-    except RuntimeError as error:
-        if "already been registered" not in str(error):
-            raise

@@ -18,7 +18,11 @@ CUDA = "CUDAExecutionProvider"
 
 FATAL_ONLY = 4  # Failures reach the user as exceptions, so ONNX Runtime need not print them as well.
 
-_TRIAL = '<ir_version: 9, opset_import: ["": 20]> trial (float[1] x) => (float[1] y) { y = Neg(x) }'
+
+def trial_model() -> bytes:
+    """The smallest model that does any work."""
+    text = '<ir_version: 9, opset_import: ["": 20]> trial (float[1] x) => (float[1] y) { y = Neg(x) }'
+    return onnx.parser.parse_model(text).SerializeToString()
 
 
 class Provider:
@@ -91,7 +95,7 @@ def cuda_obstacle(index: int) -> str | None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
     try:
-        CudaProvider(index, tf32=False).load(onnx.parser.parse_model(_TRIAL).SerializeToString(), options)
+        CudaProvider(index, tf32=False).load(trial_model(), options)
     except UnsupportedError as error:
         return str(error)
     except torch.OutOfMemoryError:

@@ -9,17 +9,12 @@ import onnx
 import torch
 
 from ort_strategy.errors import UnsupportedError
+from ort_strategy.runtime.arena import USE_SHARED_ARENA, share_arena
 from ort_strategy.runtime.exchange import OrtValue, to_ort, to_torch
-from ort_strategy.runtime.ort import bindings, onnxruntime, share_arena
+from ort_strategy.runtime.ort import bindings, onnxruntime
 from ort_strategy.runtime.providers import CUDA, FATAL_ONLY, CudaProvider, Provider
 from ort_strategy.runtime.target import Target
 from ort_strategy.runtime.threads import share_out
-
-_SETTINGS = {
-    "session.use_env_allocators": "1",
-    # Weights are inputs, so there is nothing to pack.
-    "session.disable_prepacking": "1",
-}
 
 _live: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -77,8 +72,9 @@ def _options(target: Target) -> onnxruntime.SessionOptions:
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     # A pattern keeps one large block for every shape seen.
     options.enable_mem_pattern = False
-    for key, value in _SETTINGS.items():
-        options.add_session_config_entry(key, value)
+    options.add_session_config_entry(*USE_SHARED_ARENA)
+    # Weights are inputs, so there is nothing to pack.
+    options.add_session_config_entry("session.disable_prepacking", "1")
     if target.kernels:
         options.register_custom_ops_library(str(target.kernels.path))
     return options

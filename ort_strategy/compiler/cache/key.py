@@ -32,7 +32,8 @@ def _installation() -> Iterable[Any]:
     for folder in map(Path, ort_strategy.__path__):
         for file in sorted([*folder.rglob("*.py"), *folder.glob("lib/*.so")]):
             if file.is_file():
-                yield str(file.relative_to(folder)), hashlib.sha256(file.read_bytes()).digest()
+                with file.open("rb") as content:
+                    yield str(file.relative_to(folder)), hashlib.file_digest(content, "sha256").digest()
     yield [str(library.__version__) for library in (torch, onnxruntime, onnx, onnx_ir, sympy, numpy)]
     yield sys.version, torch.version.git_version, onnxruntime.get_build_info(), onnxruntime.get_available_providers()
 

@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import symbolic_convert
+from torch._dynamo import guards, symbolic_convert
 from torch.fx.experimental.sym_node import SymNode
 
 _ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min")
@@ -26,6 +26,8 @@ def quick_tracing() -> Iterator[None]:
             stack.enter_context(_remembered_arithmetic())
             # It tokenises each source file that Dynamo enters, to name a function in a debug message.
             stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda file, line: None))
+            # It times the guards for a log, after flushing the CPU's caches with 32 MB of fresh memory.
+            stack.enter_context(patch.object(guards, "profile_guard_manager", lambda *_: 0.0))
         yield
 
 

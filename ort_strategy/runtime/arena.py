@@ -1,0 +1,45 @@
+"""The one CPU arena of all sessions. With one each, memory would grow with their number."""
+
+import functools
+
+import numpy
+
+from ort_strategy.runtime.ort import onnxruntime
+from ort_strategy.runtime.providers import CPU, FATAL_ONLY, trial_model
+
+USE_SHARED_ARENA = "session.use_env_allocators", "1"
+
+# Free blocks merge only within a region, so regions should be large. Their pages cost nothing until they are written,
+# but the index of each takes a thirty-second of its size at once. So the first is small, and all a small model needs.
+_SETTINGS = {
+    "initial_chunk_size_bytes": 16 * 2**20,
+    "initial_growth_chunk_size_bytes": 512 * 2**20,
+    # By default a block may be up to twice what was asked for, and the rest of it serves nobody.
+    "max_dead_bytes_per_chunk": 1,
+}
+
+
+@functools.cache
+def share_arena() -> None:
+    """Register it, unless the user has registered one."""
+    memory = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    try:
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(_SETTINGS))
+    except RuntimeError as error:
+        if "already been registered" not in str(error):
+            raise
+    else:
+        _open_first_region()
+
+
+def _open_first_region() -> None:
+    """The size for growth applies only after an attempt to shrink, which leaves the first region in place."""
+    options, run_options = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry(*USE_SHARED_ARENA)
+    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    session = onnxruntime.InferenceSession(trial_model(), options, [CPU])
+    session.run(None, {"x": numpy.zeros(1, numpy.float32)}, run_options)
