@@ -35,3 +35,7 @@ def test_a_large_vocabulary_needs_far_less_than_in_eager():
 def test_a_budget_lowers_the_peak():
     whole, half = (peak("'gpt2', layers=6, batch_factor=4, vocabulary=500", memory_budget=x) for x in (1, 0.5))
     assert half < 0.85 * whole
+
+
+def test_a_small_model_needs_at_most_100_megabytes_more_than_in_eager():
+    assert peak("'mlp'", memory_budget=1) < peak("'mlp'") + 100e6

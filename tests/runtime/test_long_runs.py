@@ -1,7 +1,9 @@
 """What only shows over many steps, or between them."""
 
 import gc
+import mmap
 import random
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -122,3 +124,21 @@ def test_running_out_of_memory_is_recognised_and_survived():
         pair.ort(torch.zeros(10_000_000, 4))  # The result would take 400 TB, more than an address space holds.
     assert is_oom_error(caught.value)
     pair.check(torch.randn(6, 4))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_outsized_result_gives_its_pages_back_only_when_its_last_view_dies():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    pair, x = Pair(nn.Linear(4, 20_000)), torch.randn(1000, 4)
+    for _ in range(2):
+        result = pair.ort(x)
+        rows, size = result.detach()[-300:], result.nbytes
+        del result
+        pair.ort(-x)
+        torch.testing.assert_close(rows, pair.eager(x[-300:]))
+        before = resident()
+        del rows
+        assert before - resident() > 0.9 * size
+    assert pair.report.ort_calls == 4
