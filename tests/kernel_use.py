@@ -51,6 +51,14 @@ def run_on_ort(function, *inputs, used=1, **options):
         )
 
 
+def running_on_ort(function, *inputs):
+    """`function` as a module that has run these inputs on ONNX Runtime, so that an error for others is a session's."""
+    module = ORTModule(Calls(function), Options(strict=True))
+    module(*inputs)
+    assert report(module).ort_calls > 0
+    return module
+
+
 def matches_eager(function, *inputs, used=1, tolerance=2e-5, **options):
     """Asserts that it does, and gives the two counts of `run_on_ort`."""
     actual, *counts = run_on_ort(function, *inputs, used=used, **options)

@@ -26,19 +26,16 @@ class Lookups {
   Scratch<int64_t> ends_, positions_;
 };
 
-// The gradient of an embedding's table. One thread sums each row, in a fixed order, so no update is lost and runs
-// agree.
+// The gradient of an embedding's table, plus any addend. One thread sums each row, in a fixed order, so no update is
+// lost and runs agree.
 struct EmbeddingGrad {
-  int64_t padding_idx;  // Its row gets no gradient. -1 for none.
-
-  explicit EmbeddingGrad(const Attributes& attributes) : padding_idx(attributes.get<int64_t>("padding_idx", -1)) {}
-
   // `gradient` has the shape of `indices` and then the width of the table.
   void operator()(Threads threads, Tensor<float> gradient, Tensor<int64_t> indices, Tensor<int64_t> table_rows,
-                  Output<float> table_gradient) const {
+                  std::optional<Tensor<float>> addend, Output<float> table_gradient) const {
     const int64_t rows = table_rows.scalar(), width = gradient.size(-1);
     require(gradient.count() == element_count({indices.count(), width}), "EmbeddingGrad needs a row for each index");
     require(rows < INT64_MAX, "a shape is negative or too large");
+    require(!addend || addend->shape == Shape{rows, width}, "EmbeddingGrad's addend must have the table's shape");
     float* const table = table_gradient.allocate({rows, width});
     const Lookups lookups(indices, rows);
 
@@ -46,14 +43,16 @@ struct EmbeddingGrad {
       const Scratch<double> sums(width);
       for (int64_t row = begin; row < end; ++row) {
         float* const result = table + row * width;
-        if (row == padding_idx || lookups.of(row).empty()) {
+        if (addend) {
+          std::copy_n(addend->data + row * width, width, result);
+        } else {
           std::fill_n(result, width, 0.0f);
-          continue;
         }
+        if (lookups.of(row).empty()) continue;
         std::fill_n(sums.data(), width, 0.0);
         for (const int64_t position : lookups.of(row))
           std::transform(sums.data(), sums.data() + width, gradient.data + position * width, sums.data(), std::plus());
-        std::copy_n(sums.data(), width, result);
+        for (int64_t column = 0; column < width; ++column) result[column] += static_cast<float>(sums[column]);
       }
     });
   }

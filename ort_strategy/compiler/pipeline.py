@@ -22,6 +22,7 @@ from ort_strategy.compiler.rewrites import (
     projected_loss,
     selections,
     sparse_gradients,
+    tied_embeddings,
 )
 from ort_strategy.compiler.rewrites.subgraphs import with_subgraph
 from ort_strategy.compiler.scheduling import schedule
@@ -57,7 +58,7 @@ JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = (
 BACKWARD_REWRITES: Sequence[Callable[[Graph, Target], None]] = (projected_loss.fuse_logit_gradients,)
 """On the ATen operators of a backward graph, once it is known which results have a gradient."""
 
-FUSIONS: Sequence[Callable[[Builder], None]] = (use_native_products, fuse_rows)
+FUSIONS: Sequence[Callable[[Builder], None]] = (use_native_products, tied_embeddings.fold_addends, fuse_rows)
 """On primitives, where there are native kernels."""
 
 

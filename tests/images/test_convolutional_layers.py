@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_use import Calls, leaf, matches_eager, results_and_gradients, run_on_ort
+from kernel_use import Calls, leaf, matches_eager, results_and_gradients, run_on_ort, running_on_ort
 from torch import nn
 
 from ort_strategy import Options, ORTModule, report
@@ -173,7 +173,6 @@ def test_float64_convolutions_stay_in_torch():
 
 
 def test_an_image_smaller_than_the_filter_raises_as_in_eager():
-    module = ORTModule(nn.Conv2d(3, 4, 5))
-    module(torch.randn(2, 3, 9, 9))
+    module = running_on_ort(nn.Conv2d(3, 4, 5), torch.randn(2, 3, 9, 9))
     with pytest.raises(RuntimeError, match="Kernel size can't be greater than actual input size"):
         module(torch.randn(2, 3, 4, 9))

@@ -3,9 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_use import leaf, matches_eager
+from kernel_use import leaf, matches_eager, running_on_ort
 
-from ort_strategy import ORTModule
 from ort_strategy.runtime import target
 from ort_strategy.runtime.ort import IS_TRAINING_BUILD
 
@@ -51,15 +50,13 @@ def test_booleans_cross_in_both_directions():
 
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder])
 def test_integer_division_by_zero_raises(divide):
-    class Divide(torch.nn.Module):
-        def forward(self, x, y):
-            return divide(x, y)
-
+    module = running_on_ort(divide, torch.tensor([4, 5]), torch.tensor([2, 1]))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        ORTModule(Divide(), {"strict": True})(torch.tensor([4, 5]), torch.tensor([2, 0]))
+        module(torch.tensor([4, 5]), torch.tensor([2, 0]))
 
 
 def test_a_loss_with_no_label_or_a_wrong_one():
     matches_eager(F.cross_entropy, torch.randn(2, 3), torch.tensor([-100, -100]))
+    module = running_on_ort(F.cross_entropy, torch.randn(2, 3), torch.tensor([0, 2]))
     with pytest.raises(IndexError, match="out of bounds"):
-        ORTModule(torch.nn.CrossEntropyLoss(), {"strict": True})(torch.randn(2, 3), torch.tensor([0, 3]))
+        module(torch.randn(2, 3), torch.tensor([0, 3]))

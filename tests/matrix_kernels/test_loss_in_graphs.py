@@ -1,9 +1,12 @@
 from functools import partial
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_use import leaf, matches_eager, needs_kernels, run_on_ort
+from kernel_use import Calls, leaf, matches_eager, needs_kernels, running_on_ort
+
+from ort_strategy import ORTModule
 
 pytestmark = needs_kernels
 
@@ -84,5 +87,17 @@ def test_with_every_label_ignored_the_loss_is_nan_and_the_gradients_zero(returns
 
 @pytest.mark.parametrize("label", [-1, 11])
 def test_a_label_that_is_no_class_raises_as_in_eager(label):
+    module = running_on_ort(head, *operands(), LABELS)
     with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
-        run_on_ort(head, *operands(), torch.full_like(LABELS, label))
+        module(*operands(), torch.full_like(LABELS, label))
+
+
+@pytest.mark.parametrize("padding_idx", [None, 3])
+def test_a_tied_embedding_adds_to_the_gradient_of_the_projection(padding_idx, tmp_path):
+    def tied(table):
+        return head(F.embedding(LABELS.clamp(min=0), table, padding_idx), table, None, LABELS, returns_logits=True)
+
+    matches_eager(tied, leaf(11, 7))
+    ORTModule(Calls(tied), {"save_onnx": tmp_path})(leaf(11, 7))[0].backward()
+    nodes = [node for file in tmp_path.glob("*_backward*.onnx") for node in onnx.load(file).graph.node]
+    assert (nodes[-1].op_type, len(nodes[-1].input)) == ("EmbeddingGrad", 4)
