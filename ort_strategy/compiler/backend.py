@@ -11,7 +11,7 @@ from ort_strategy.compiler.capture.guards import adjust_guards
 from ort_strategy.compiler.capture.modes import is_transformed
 from ort_strategy.compiler.exporting import Exporter
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
-from ort_strategy.errors import ORTWarning, UnsupportedError
+from ort_strategy.errors import NeedsPython, ORTWarning, UnsupportedError
 from ort_strategy.ledger import PROCESS, Fallback, active_ledger, ledger_of
 from ort_strategy.options import EVERYTHING, Options, as_options
 
@@ -46,7 +46,10 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], exporter: Export
         warnings.warn(
             "exclude has no effect under torch.compile: use torch.compiler.disable.", ORTWarning, stacklevel=1
         )
-    compiled, export = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
+    try:
+        compiled, export = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
+    except NeedsPython as error:
+        frame.leave_to_python(first_ledger, str(error))
     first_ledger.add_export(export)
     frame.record(first_ledger)
 

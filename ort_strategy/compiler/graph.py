@@ -26,7 +26,7 @@ from ort_strategy.compiler.saving import save_models
 from ort_strategy.compiler.specialisation import specialise
 from ort_strategy.compiler.stored_images import save_channels_last
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
-from ort_strategy.errors import UnsupportedError
+from ort_strategy.errors import NeedsPython, UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.ledger import Export, Fallback, active_ledger
 from ort_strategy.options import Options
@@ -56,7 +56,10 @@ class Program:
 def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, debug: DebugOptions, export: Export
 ) -> Callable[..., Any]:
-    """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`."""
+    """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`.
+
+    Raises `NeedsPython` if not even `module` behaves as the code that it was traced from.
+    """
     with _timed(export):
         try:
             target = Target.of(_device_of(example_inputs))
@@ -64,6 +67,8 @@ def compile_graph(
             entry = Entry(options, target)
             trace = functools.partial(_trace, module, example_inputs, options, target, entry)
             program, export.cached = entry.find_or_trace(module, example_inputs, trace)
+        except NeedsPython:
+            raise
         except UnsupportedError as error:
             return _leave_in_torch(module, error, options, export)
 
@@ -126,12 +131,12 @@ class _Plans:
         if self._options.save_onnx:
             save_models(compiled.plan, self._options.save_onnx, f"{self._export.name}_{name}")
         try:
-            executor = self._executor(compiled)
+            executor = self._executor(compiled, present)
         except UnsupportedError as error:
             # It accepted each operator alone, so none can be singled out.
             self._entry.give_up(error)
             compiled = self._compile(present, refusal=str(error))
-            executor = self._executor(compiled)
+            executor = self._executor(compiled, present)
         else:
             if not known:
                 self._program.compiled[present] = compiled
@@ -148,9 +153,10 @@ class _Plans:
         pipeline.rewrite(graph, pipeline.BACKWARD_REWRITES, self._target)
         return pipeline.compile_plan(graph, self._target, self._program.backward.activations, refusal)
 
-    def _executor(self, compiled: pipeline.Compiled) -> Executor:
+    def _executor(self, compiled: pipeline.Compiled, present: Present | None) -> Executor:
         if compiled.reference is None:
-            return Executor(compiled.plan, self._options.skip_check)
+            before_backward = present is None and self._program.convention.has_backward
+            return Executor(compiled.plan, self._options.skip_check, before_backward=before_backward)
         on_difference = functools.partial(self._record_difference, compiled.census.ort_nodes)
         return ComparedExecutor(compiled.plan, self._options.skip_check, compiled.reference, on_difference)
 

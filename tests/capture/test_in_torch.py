@@ -182,3 +182,40 @@ def test_a_checkpoint_that_cannot_be_traced_recomputes_as_it_computed(reentrant)
         results.append(step(model, x))
     torch.testing.assert_close(*results)
     assert report(pair.ort).ort_calls
+
+
+def normalised_under_checkpoint(reentrant, norm):
+    def between(self, hidden):
+        for block in self.blocks:
+            hidden = checkpoint(block, hidden, use_reentrant=reentrant)
+        return hidden
+
+    return Net(between, blocks=nn.ModuleList(nn.Sequential(nn.Linear(8, 8), norm) for norm in (norm(), norm())))
+
+
+class FunctionalNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training=True)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, FunctionalNorm])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_batch_norm_updates_its_statistics_as_often_as_in_eager(reentrant, norm):
+    pair = Pair(normalised_under_checkpoint(reentrant, lambda: norm(8)), strict=True)
+    pair.check()
+    pair.check()
+    assert "changes a buffer" in pair.report.graph_breaks[0].reason
+
+
+def test_a_checkpointed_batch_norm_runs_in_python_under_torch_compile_too():
+    pair, x = Pair(normalised_under_checkpoint(False, lambda: nn.BatchNorm1d(8)), compiled), torch.randn(5, 4)
+    for _ in range(2):
+        torch.testing.assert_close(step(pair.ort, x), step(pair.eager, x))
+    torch.testing.assert_close(dict(pair.model.named_buffers()), dict(pair.eager.named_buffers()))
+    assert "changes a buffer" in pair.report.graph_breaks[0].reason
+
+
+def test_a_checkpointed_batch_norm_that_is_frozen_stays_in_the_graph():
+    pair = Pair(normalised_under_checkpoint(False, lambda: nn.BatchNorm1d(8).eval()))
+    pair.check()
+    assert (pair.report.exports, pair.report.graph_breaks) == (1, ())

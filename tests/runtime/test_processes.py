@@ -9,7 +9,10 @@ import pytest
 import torch
 from capture_kit import Net, Pair
 from launching import run_python
+from torch import nn
 from torch.utils.data import DataLoader
+
+from ort_strategy import ORTModule, report
 
 
 def fork_and_exit():
@@ -24,6 +27,15 @@ def fork_and_exit():
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     pair.check()
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+def run_in_a_forked_child():
+    model, x = ORTModule(nn.Linear(300, 300)), torch.randn(300, 300)
+    expected = model(x).detach().numpy()
+    if (child := os.fork()) == 0:
+        signal.alarm(60)  # It has none of the parent's workers, and must not wait for them.
+        os._exit(7 if (model(x).detach().numpy() == expected).all() and report(model).ort_calls == 2 else 1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def interrupt_a_step():
@@ -56,7 +68,7 @@ def interrupt_a_step():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
-@pytest.mark.parametrize("scenario", [fork_and_exit, interrupt_a_step])
+@pytest.mark.parametrize("scenario", [fork_and_exit, run_in_a_forked_child, interrupt_a_step])
 def test_the_model_is_usable_afterwards(scenario, tmp_path, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)  # The package must set it.
     run_python(__file__, scenario.__name__, cwd=tmp_path)
