@@ -9,7 +9,7 @@ import torch
 from ort_strategy.ir import NATIVE_DOMAIN, Graph, Node, OnnxOp, Origin, Prim, Shape, Size, TensorType, Value, layout_of
 from ort_strategy.ir.layout import channels_first, channels_last
 from ort_strategy.ir.operators import POINTWISE, REDUCTIONS
-from ort_strategy.ir.types import plain
+from ort_strategy.ir.types import plain, same_shape
 from ort_strategy.runtime.target import Target
 from ort_strategy.symbolics.onnx_types import infer_dtypes
 from ort_strategy.symbolics.tensor import Operand, Scalar, Tensor
@@ -123,10 +123,12 @@ class Builder:
         """One of the package's own kernels. The caller has seen that `target.kernels` exist."""
         return self.ops(f"{NATIVE_DOMAIN}::{name}", *inputs, results=results, **attributes)
 
-    def strided(self, x: Value) -> tuple[Tensor, Tensor]:
+    def strided(self, x: Value) -> tuple[Tensor, Tensor | None]:
         """The two inputs by which a native kernel reads `x` in place, whatever view it is."""
         layout = layout_of(x)
         assert isinstance(layout.base, Tensor)
+        if layout.is_contiguous and same_shape(layout.shape, layout.base.shape):
+            return layout.base, None
         return layout.base, self.sizes([layout.offset, *layout.shape, *layout.strides])
 
     def primitive(
