@@ -7,9 +7,5 @@ class UnsupportedError(RuntimeError):
     __module__ = "ort_strategy"
 
 
-class NeedsPython(UnsupportedError):
-    """No one graph can behave as this code does, though graphs of its parts can."""
-
-
 class ORTWarning(UserWarning):
     """Results are right, but some speed is lost or a setting has no effect."""

@@ -6,12 +6,13 @@ from typing import Any, NoReturn
 
 from torch import fx, nn
 
+from ort_strategy.compiler.capture.checkpoints import as_in_eager
 from ort_strategy.compiler.capture.foreign import ForeignFrame
 from ort_strategy.compiler.capture.guards import adjust_guards
 from ort_strategy.compiler.capture.modes import is_transformed
 from ort_strategy.compiler.exporting import Exporter
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
-from ort_strategy.errors import NeedsPython, ORTWarning, UnsupportedError
+from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.ledger import PROCESS, Fallback, active_ledger, ledger_of
 from ort_strategy.options import EVERYTHING, Options, as_options
 
@@ -41,15 +42,12 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], exporter: Export
     if EVERYTHING in exporter.options.exclude:
         adjust_guards(exporter.options.skip_check)
         first_ledger.add_left_in_torch(Fallback(frame.region.name, "excluded by the options", "", deliberate=True))
-        return gm.forward
+        return as_in_eager(gm)
     if exporter.options.exclude:
         warnings.warn(
             "exclude has no effect under torch.compile: use torch.compiler.disable.", ORTWarning, stacklevel=1
         )
-    try:
-        compiled, export = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
-    except NeedsPython as error:
-        frame.leave_to_python(first_ledger, str(error))
+    compiled, export = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
     first_ledger.add_export(export)
     frame.record(first_ledger)
 

@@ -14,6 +14,7 @@ from torch import fx
 from ort_strategy.compiler import pipeline
 from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.capture import aot
+from ort_strategy.compiler.capture.checkpoints import as_in_eager
 from ort_strategy.compiler.capture.function import Runner
 from ort_strategy.compiler.capture.identity import share_memory
 from ort_strategy.compiler.capture.progress import announced
@@ -26,7 +27,7 @@ from ort_strategy.compiler.saving import save_models
 from ort_strategy.compiler.specialisation import specialise
 from ort_strategy.compiler.stored_images import save_channels_last
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
-from ort_strategy.errors import NeedsPython, UnsupportedError
+from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.ledger import Export, Fallback, active_ledger
 from ort_strategy.options import Options
@@ -56,10 +57,7 @@ class Program:
 def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, debug: DebugOptions, export: Export
 ) -> Callable[..., Any]:
-    """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`.
-
-    Raises `NeedsPython` if not even `module` behaves as the code that it was traced from.
-    """
+    """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`."""
     with _timed(export):
         try:
             target = Target.of(_device_of(example_inputs))
@@ -67,8 +65,6 @@ def compile_graph(
             entry = Entry(options, target)
             trace = functools.partial(_trace, module, example_inputs, options, target, entry)
             program, export.cached = entry.find_or_trace(module, example_inputs, trace)
-        except NeedsPython:
-            raise
         except UnsupportedError as error:
             return _leave_in_torch(module, error, options, export)
 
@@ -189,7 +185,7 @@ def _leave_in_torch(
     else:
         record_fallbacks([Fallback("the whole graph", str(why), export.region)], options, export)
     export.torch_nodes += sum(node.op.startswith("call_") for node in module.graph.nodes)
-    return module.forward
+    return as_in_eager(module)
 
 
 @contextlib.contextmanager

@@ -195,24 +195,59 @@ def normalised_under_checkpoint(reentrant, norm):
 
 class FunctionalNorm(nn.BatchNorm1d):
     def forward(self, x):
-        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training=True)
+        return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training)
 
 
+def assert_left_in_torch_with_eagers_buffers(pair):
+    x = torch.randn(5, 4)
+    with pytest.warns(ORTWarning, match="changes a buffer"):
+        for _ in range(2):
+            torch.testing.assert_close(step(pair.ort, x), step(pair.eager, x))
+    torch.testing.assert_close(dict(pair.model.named_buffers()), dict(pair.eager.named_buffers()))
+    for model in pair:
+        model.eval()
+    pair.check()
+
+
+@either_entry
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d, FunctionalNorm])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_batch_norm_updates_its_statistics_as_often_as_in_eager(reentrant, norm):
-    pair = Pair(normalised_under_checkpoint(reentrant, lambda: norm(8)), strict=True)
-    pair.check()
-    pair.check()
-    assert "changes a buffer" in pair.report.graph_breaks[0].reason
+def test_a_checkpointed_batch_norm_updates_its_statistics_as_often_as_in_eager(reentrant, norm, wrap):
+    assert_left_in_torch_with_eagers_buffers(Pair(normalised_under_checkpoint(reentrant, lambda: norm(8)), wrap))
 
 
-def test_a_checkpointed_batch_norm_runs_in_python_under_torch_compile_too():
-    pair, x = Pair(normalised_under_checkpoint(False, lambda: nn.BatchNorm1d(8)), compiled), torch.randn(5, 4)
-    for _ in range(2):
-        torch.testing.assert_close(step(pair.ort, x), step(pair.eager, x))
-    torch.testing.assert_close(dict(pair.model.named_buffers()), dict(pair.eager.named_buffers()))
-    assert "changes a buffer" in pair.report.graph_breaks[0].reason
+def test_a_batch_norm_that_is_checkpointed_in_only_its_first_call():
+    def between(self, hidden):
+        return self.norm(checkpoint(self.norm, hidden, use_reentrant=False).sin())
+
+    assert_left_in_torch_with_eagers_buffers(Pair(Net(between, norm=nn.BatchNorm1d(8))))
+
+
+def test_a_checkpoint_that_is_left_in_torch_draws_the_same_dropout_mask_again():
+    pair = Pair(normalised_under_checkpoint(False, lambda: nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())))
+    x, results = torch.randn(5, 4), []
+    with pytest.warns(ORTWarning, match="changes a buffer"):
+        for model in (pair.ort, pair.eager):
+            torch.manual_seed(0)
+            results.append(step(model, x))
+    torch.testing.assert_close(*results)
+
+
+def test_a_batch_norm_after_a_checkpoint_stays_in_the_graph():
+    def between(self, hidden):
+        return self.norm(checkpoint(torch.sin, hidden, use_reentrant=False))
+
+    Pair(Net(between, norm=nn.BatchNorm1d(8)), strict=True).check()
+
+
+def test_a_tensor_that_outlives_a_transform_passes_its_gradient_on():
+    pair, gradients = Pair(Net()), []
+    for model in (pair.ort, pair.eager):
+        x, leaked = torch.ones(5, 4, requires_grad=True), []
+        torch.func.grad(lambda x: leaked.append(x * 2) or x.sum())(x)  # noqa: B023
+        gradients.append(torch.autograd.grad(model(leaked[0]).sum(), x))
+    torch.testing.assert_close(*gradients)
+    assert pair.report.ort_calls
 
 
 def test_a_checkpointed_batch_norm_that_is_frozen_stays_in_the_graph():

@@ -20,10 +20,11 @@ from torch._functorch._aot_autograd.runtime_wrappers import (
 )
 from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, ViewAndMutationMeta
 
+from ort_strategy.compiler.capture.checkpoints import recomputes_a_change
 from ort_strategy.compiler.capture.conversion import convert
 from ort_strategy.compiler.capture.operators import overriding
 from ort_strategy.compiler.capture.shortcuts import quick_tracing
-from ort_strategy.errors import NeedsPython, UnsupportedError
+from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -185,9 +186,11 @@ def _converted(joint: fx.GraphModule, metadata: ViewAndMutationMeta) -> tuple[Gr
         mutated=tuple(metadata.mutated_inp_runtime_indices),
     )
     returned = [node for node, _ in outputs]
-    if tangents and any("recompute" in node.meta for node in returned[: len(signature.mutated)]):
-        raise NeedsPython(
-            "a checkpointed function changes a buffer in place, as batch norm does, and backward must do so again"
+    changes = {inputs[position]: new for position, new in zip(signature.mutated, returned, strict=False)}
+    if tangents and changes and recomputes_a_change(joint, changes):
+        raise UnsupportedError(
+            "a checkpointed function changes a buffer, as batch norm does, and eager changes it again in backward. "
+            "Options(memory_budget=...) saves memory without that"
         )
     backward = _backward_nodes(joint, returned[: signature.results]) if tangents else set()
     return convert(joint, inputs, returned, backward), signature

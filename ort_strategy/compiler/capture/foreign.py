@@ -1,11 +1,9 @@
 """What the backend can learn of a frame that the user's own `torch.compile` is converting."""
 
 from dataclasses import dataclass
-from typing import NoReturn
 
 import torch
 from torch import nn
-from torch._dynamo.exc import SkipFrame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import CompileContext
@@ -53,8 +51,3 @@ class ForeignFrame:
             ledger.add_limit_reached(region.limit_remark(self.cause))
         if at_limit or region.exports_for(self.cause) == WARN_AT:
             region.warn(self.cause)
-
-    def leave_to_python(self, ledger: Ledger, reason: str) -> NoReturn:
-        """Dynamo goes on to capture the functions that the frame calls."""
-        ledger.add_graph_break(Remark(reason, self.region.source))
-        raise SkipFrame(reason)

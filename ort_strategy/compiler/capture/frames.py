@@ -40,7 +40,7 @@ from ort_strategy.compiler.capture.settings import Experience, dynamo_settings
 from ort_strategy.compiler.capture.sizes import symbolic_sizes
 from ort_strategy.compiler.exporting import Exporter
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
-from ort_strategy.errors import NeedsPython, ORTWarning, UnsupportedError
+from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.ledger import Export, Fallback, Ledger, Remark
 from ort_strategy.options import Options
 
@@ -212,10 +212,6 @@ class FrameConverter:
             ):
                 result = run_dynamo()
         except exc.BackendCompilerFailed as failure:
-            if isinstance(failure.inner_exception, NeedsPython):
-                region.stop([])
-                self._note_break(Remark(str(failure.inner_exception), region.source), region.resume)
-                return _NOT_NOW
             # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
             self.setbacks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)
             return _NOT_NOW_NOR_BELOW

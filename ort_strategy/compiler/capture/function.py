@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.schemas import TensorAlias
+from torch._functorch.utils import unwrap_dead_wrappers
 
 from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.compiler.capture.replay import Replay
@@ -43,7 +44,7 @@ class Runner:
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
         watch = Watch(self.inner_uses)
-        results: Sequence[Any] = _apply(self, watch, *arguments)
+        results: Sequence[Any] = _apply(self, watch, *unwrap_dead_wrappers(arguments))
         watch.start(results)
         return results
 
@@ -93,5 +94,5 @@ class ORTFunction(torch.autograd.Function):
         return None, None, *results
 
 
-# `Function.apply` only prepares for torch.func's transforms, under which no graph runs.
+# Under torch.func's transforms no graph runs. Outside them, `Function.apply` only unwraps their leftovers.
 _apply = super(torch.autograd.Function, ORTFunction).apply
