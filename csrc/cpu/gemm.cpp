@@ -39,10 +39,11 @@ struct Block {
 // Cuts the right operand into blocks, numbered down the depth first.
 class Blocks {
  public:
-  explicit Blocks(ProductSize size) : size_(size) {
+  explicit Blocks(ProductSize size, bool narrow = false) : size_(size) {
     static const int64_t floats = std::clamp<int64_t>(l2_cache_bytes() / 2, 128 << 10, 768 << 10) / sizeof(float);
     depth_ = even_block(size.depth, kMostDepth, kLanes);
-    columns_ = even_block(size.columns, floats / depth_ / kTileColumns * kTileColumns, kTileColumns);
+    const int64_t panels = narrow ? 3 : floats / depth_ / kTileColumns;
+    columns_ = even_block(size.columns, panels * kTileColumns, kTileColumns);
   }
 
   int64_t count() const { return down() * ceil_div(size_.columns, columns_); }
@@ -67,7 +68,7 @@ Result part_for(const Block& block, Result result) {
 
 // Multiplies up to kTileRows rows of `a` by a block of `b`.
 [[gnu::flatten]] void multiply_strip(int64_t height, Matrix a, const PackedMatrix& b, const Block& block, Result result,
-                    Lookahead& next_a, Lookahead& next_b) {
+                                     Lookahead& next_a, Lookahead& next_b) {
   Strip strip;
   strip.a_step = a.columns.stride;
   strip.depth = block.size.depth;
@@ -108,7 +109,13 @@ bool finish_if_empty(ProductSize size, Result result) {
 class Part {
  public:
   Part(ProductSize size, Matrix a, Matrix b, Result result)
-      : a_(a), b_(b), result_(result), blocks_(size), bands_(ceil_div(size.rows, kRowsPerBand)), blocks_done_(bands_) {
+      : a_(a),
+        b_(b),
+        result_(result),
+        // A few rows are soon through a block. Narrow ones leave them less to wait for, and less to fetch again.
+        blocks_(size, size.rows <= 2 * kRowsPerBand && a.columns.contiguous()),
+        bands_(ceil_div(size.rows, kRowsPerBand)),
+        blocks_done_(bands_) {
     std::uninitialized_value_construct_n(blocks_done_.data(), bands_);
   }
 
@@ -174,12 +181,12 @@ class Part {
 // whose largest part is finished first.
 ProductSize choose_part_size(ProductSize size, int64_t threads, bool packs_a) {
   // Handling one element of an operand takes as long as this many multiply-adds.
-  const int64_t b_cost = 16, a_cost = packs_a ? 16 : 4;
+  const int64_t b_cost = 16, a_cost = packs_a ? 64 : 4;
   ProductSize best = size;
   int64_t best_time = INT64_MAX;
   for (int64_t across = 1; across <= threads; ++across) {
     const int64_t rows = round_up(ceil_div(size.rows, threads / across), kTileRows);
-    const int64_t columns = round_up(ceil_div(size.columns, across), kLanes);
+    const int64_t columns = round_up(ceil_div(size.columns, across), kTileColumns);
     const int64_t time = rows * columns + b_cost * columns + a_cost * rows;
     if (time < best_time) {
       best_time = time;
