@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from benchmarks import workloads
+from benchmarks.others import OTHERS
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Case:
         sizes: dict[str, Any] = {"VOCAB": self.vocabulary or workloads.VOCAB}
         if self.length:
             sizes["_tokens"] = partial(workloads._tokens, length=self.length)
-        with mock.patch.multiple(workloads, **sizes):
+        with mock.patch.multiple(workloads, WORKLOADS=workloads.WORKLOADS | OTHERS, **sizes):
             model, batches = workloads.build(self.workload)
         if self.layers:
             net: Any = model.net

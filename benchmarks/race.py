@@ -17,7 +17,7 @@ from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, ORT, Contender
 
 GRADIENT_TOLERANCE = 1e-4
-ROUNDS = 11
+ROUNDS = 21
 ROUND_SECONDS = 0.4
 
 

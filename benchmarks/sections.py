@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from benchmarks import jobs, page
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
+from benchmarks.others import OTHERS
 from benchmarks.race import Result, Results, checked_gradient_error, race
 from benchmarks.workloads import WORKLOADS
 
@@ -35,6 +36,13 @@ def workloads(names: Iterable[str] = WORKLOADS) -> Parts:
         [[case, *map(_megabytes, r.values()), _memory_ratio(r, ORT)] for case, r in races.items()],
     )
     return {"machine": page.machine(), "speed": f"{speed}\n\n{_losses(races)}", "startup": startup, "memory": memory}
+
+
+def others() -> Parts:
+    errors = {case: checked_gradient_error(case) for case in map(Case, OTHERS)}
+    races = {case: race(case, [EAGER, ORT]) for case in errors}
+    rows = [[case, _ms(r[EAGER]), _speed(r, ORT), _spread(r), f"{errors[case]:.0e}"] for case, r in races.items()]
+    return {"others": _table(["model", "eager step", "ORT", "ORT's rounds", "gradient error"], rows)}
 
 
 def sizes() -> Parts:
@@ -81,7 +89,7 @@ def whole_jobs() -> Parts:
     return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
 
 
-SECTIONS = {section.__name__: section for section in (workloads, sizes, depth, budget, skip_check, whole_jobs)}
+SECTIONS = {section.__name__: section for section in (workloads, others, sizes, depth, budget, skip_check, whole_jobs)}
 
 
 def _losses(races: Mapping[Case, Results]) -> str:
