@@ -93,7 +93,7 @@ def projected_cross_entropy_gradient(
 ) -> tuple[Tensor, ...]:
     """An operand is left out if the other's gradient is not wanted. It is not read then, so only its shape counts."""
     width = next(x.shape[1] for x in (features, weight) if x is not None)
-    inputs = [scales, logits, labels, normalisers]
+    inputs: list[Tensor | None] = [scales, logits, labels, normalisers]
     for operand, height in zip((features, weight), logits.shape, strict=True):
         inputs += g.strided(g.full((height, width), 0, logits.dtype) if operand is None else operand)
     flags = list(map(int, wanted))

@@ -44,7 +44,7 @@ class Runner:
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
         watch = Watch(self.inner_uses)
-        results: Sequence[Any] = _apply(self, watch, *unwrap_dead_wrappers(arguments))
+        results: Sequence[Any] = _apply(self, watch, *unwrap_dead_wrappers(tuple(arguments)))
         watch.start(results)
         return results
 
