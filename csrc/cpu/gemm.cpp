@@ -24,12 +24,6 @@ int64_t l2_cache_bytes() {
   return 512 << 10;
 }
 
-// The length of the fewest equal blocks, none longer than `most`, that cover `total`.
-int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
-  if (total <= most) return total;
-  return round_up(ceil_div(total, ceil_div(total, most)), multiple);
-}
-
 // A block of the right operand: where it starts, and the size of its product with the left one.
 struct Block {
   int64_t first_depth, first_column;

@@ -19,6 +19,10 @@ inline constexpr int kTileVectors = 2;
 #endif
 inline constexpr int kTileColumns = kTileVectors * kLanes;
 
+// A sparse product's tile is a single row.
+inline constexpr int kSparseTileVectors = 12;
+inline constexpr int kSparseTileColumns = kSparseTileVectors * kLanes;
+
 // [rows, depth] times [depth, columns].
 struct ProductSize {
   int64_t rows, columns, depth;
@@ -27,23 +31,31 @@ struct ProductSize {
   int64_t work() const { return (rows + kTileRows) * round_up(columns, kLanes) * (depth + 1) / 32; }
 };
 
-// A right operand, copied into panels one tile wide so that products read it in order.
-class PackedMatrix {
+// An operand, copied into panels one tile wide so that products read it in order.
+template <int kPanelColumns>
+class Panels {
  public:
   // Makes room for a matrix up to this size.
-  PackedMatrix(int64_t depth, int64_t columns) : memory_(depth * round_up(columns, kLanes)) {}
+  Panels(int64_t depth, int64_t columns) : memory_(depth * round_up(columns, kLanes)) {}
 
   void pack(Matrix source, int64_t depth, int64_t columns);
   bool all_finite() const;
 
   // The panel that starts at `column`, and the length of its rows. The last one is padded with zeros to whole vectors.
   float* panel(int64_t column) const { return memory_.data() + column * depth_; }
-  int64_t panel_width(int64_t column) const { return std::min<int64_t>(kTileColumns, width_ - column); }
+  int64_t panel_width(int64_t column) const { return std::min<int64_t>(kPanelColumns, width_ - column); }
 
  private:
   Scratch<float> memory_;
   int64_t depth_ = 0, width_ = 0;
 };
+
+using PackedMatrix = Panels<kTileColumns>;
+
+// The length of the fewest equal blocks, none longer than `most`, that cover `total`.
+constexpr int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
+  return total <= most ? total : round_up(ceil_div(total, ceil_div(total, most)), multiple);
+}
 
 // The product on the calling thread, for operands that are in cache or used many times. `size` may cover just the top
 // left of `b`. `a` is read in place, and its columns cannot be picked.
@@ -51,6 +63,12 @@ void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result);
 
 // The product of any two matrices.
 void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result);
+
+// Whether enough of `a` seems to be zeros, as after a ReLU, for `sparse_gemm` to be the quicker.
+bool is_worth_skipping_zeros(ProductSize size, Matrix a);
+
+// The same product, without the terms that are zero because an element of `a` is. No size may be zero.
+void sparse_gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result);
 
 // Copies `source` into panels of kTileRows columns and `depth` rows, which start `panel_stride` apart.
 void pack_narrow_panels(Matrix source, int64_t depth, int64_t columns, float* panels, int64_t panel_stride);

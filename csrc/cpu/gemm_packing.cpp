@@ -13,26 +13,28 @@ void prefetch(const float* start, int64_t count) {
   for (int64_t i = 0; i < count; i += kLine) __builtin_prefetch(start + i);
 }
 
-void pack_contiguous_rows(Matrix source, int64_t depth, int64_t columns, const PackedMatrix& packed) {
-  const int64_t whole = columns / kTileColumns * kTileColumns, last_width = packed.panel_width(whole);
+template <int kPanelColumns>
+void pack_contiguous_rows(Matrix source, int64_t depth, int64_t columns, const Panels<kPanelColumns>& packed) {
+  const int64_t whole = columns / kPanelColumns * kPanelColumns, last_width = packed.panel_width(whole);
   float* const panels = packed.panel(0);
   for (int64_t k = 0; k < depth; ++k) {
     const float* row = source.row(k);
     if (k + kRowsAhead < depth) prefetch(source.row(k + kRowsAhead), columns);
-    for (int64_t column = 0; column < whole; column += kTileColumns) {
-      float* target = panels + column * depth + k * kTileColumns;
-      for (int i = 0; i < kTileColumns; i += kLanes) store(target + i, load(row + column + i));
+    for (int64_t column = 0; column < whole; column += kPanelColumns) {
+      float* target = panels + column * depth + k * kPanelColumns;
+      for (int i = 0; i < kPanelColumns; i += kLanes) store(target + i, load(row + column + i));
     }
-    for (int64_t i = 0; i < last_width; i += kLanes) {
-      const int64_t count = std::min<int64_t>(kLanes, columns - whole - i);
-      store(panels + whole * depth + k * last_width + i, load_partial(row + whole + i, count));
-    }
+    float* target = panels + whole * depth + k * last_width;
+    int64_t column = whole;
+    for (; column + kLanes <= columns; column += kLanes, target += kLanes) store(target, load(row + column));
+    if (column < columns) store(target, load_partial(row + column, columns - column));
   }
 }
 
-void pack_contiguous_columns(Matrix source, int64_t depth, int64_t columns, const PackedMatrix& packed) {
+template <int kPanelColumns>
+void pack_contiguous_columns(Matrix source, int64_t depth, int64_t columns, const Panels<kPanelColumns>& packed) {
   for (int64_t first = 0; first < columns; first += kLanes) {
-    const int64_t panel = first / kTileColumns * kTileColumns, width = packed.panel_width(panel);
+    const int64_t panel = first / kPanelColumns * kPanelColumns, width = packed.panel_width(panel);
     float* const target = packed.panel(panel) + (first - panel);
     const int64_t count = std::min<int64_t>(kLanes, columns - first);
     const float *current[kLanes], *next[kLanes];
@@ -62,8 +64,9 @@ void pack_contiguous_columns(Matrix source, int64_t depth, int64_t columns, cons
   }
 }
 
-void pack_scattered(Matrix source, int64_t depth, int64_t columns, const PackedMatrix& packed) {
-  for (int64_t first = 0; first < columns; first += kTileColumns) {
+template <int kPanelColumns>
+void pack_scattered(Matrix source, int64_t depth, int64_t columns, const Panels<kPanelColumns>& packed) {
+  for (int64_t first = 0; first < columns; first += kPanelColumns) {
     float* target = packed.panel(first);
     const int64_t end = first + packed.panel_width(first);
     for (int64_t k = 0; k < depth; ++k) {
@@ -76,7 +79,8 @@ void pack_scattered(Matrix source, int64_t depth, int64_t columns, const PackedM
 
 }  // namespace
 
-void PackedMatrix::pack(Matrix source, int64_t depth, int64_t columns) {
+template <int kPanelColumns>
+void Panels<kPanelColumns>::pack(Matrix source, int64_t depth, int64_t columns) {
   depth_ = depth;
   width_ = round_up(columns, kLanes);
   if (depth == 0 || columns == 0) return;
@@ -85,11 +89,15 @@ void PackedMatrix::pack(Matrix source, int64_t depth, int64_t columns) {
   pack_scattered(source, depth, columns, *this);
 }
 
-bool PackedMatrix::all_finite() const {
-  Ints invalid{};
-  for (int64_t i = 0; i < depth_ * width_; i += kLanes) invalid |= load(memory_.data() + i) * 0.0f != 0.0f;
-  return !any(invalid);
+template <int kPanelColumns>
+bool Panels<kPanelColumns>::all_finite() const {
+  Bits zeros_or_nans{};
+  for (int64_t i = 0; i < depth_ * width_; i += kLanes) zeros_or_nans |= to_bits(load(memory_.data() + i) * 0.0f);
+  return !any(from_bits(zeros_or_nans) != 0.0f);
 }
+
+template class Panels<kTileColumns>;
+template class Panels<kSparseTileColumns>;
 
 void pack_narrow_panels(Matrix source, int64_t depth, int64_t columns, float* panels, int64_t panel_stride) {
   const int64_t whole_panels = source.columns.contiguous() ? columns / kTileRows : 0;

@@ -53,7 +53,21 @@ struct Strip {
   int64_t a_step, depth;
 };
 
-// `last_lanes` of the last vector's lanes are columns of the result.
+// Writes a row of a tile, from `column` on. `last_lanes` of the last vector's lanes are columns of the result.
+template <int kVectors>
+[[gnu::always_inline]] inline void write_sums(const Floats (&sums)[kVectors], const float* addend, float* result,
+                                              int64_t column, int64_t last_lanes) {
+#pragma GCC unroll 16
+  for (int j = 0; j < kVectors; ++j) {
+    const int64_t at = column + j * kLanes;
+    if (j + 1 < kVectors || last_lanes == kLanes) {
+      store(result + at, addend ? sums[j] + load(addend + at) : sums[j]);
+    } else {
+      store_partial(result + at, addend ? sums[j] + load_partial(addend + at, last_lanes) : sums[j], last_lanes);
+    }
+  }
+}
+
 template <int kRows, int kVectors>
 void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t column, int64_t last_lanes,
                    Lookahead& lookahead) {
@@ -93,20 +107,7 @@ void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t c
   for (; left > 0; --left) step();
 
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    const float* addend = strip.addend[i];
-    float* result = strip.result[i];
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      const int64_t at = column + j * kLanes;
-      if (j + 1 < kVectors || last_lanes == kLanes) {
-        store(result + at, addend ? sums[i][j] + load(addend + at) : sums[i][j]);
-      } else {
-        store_partial(result + at, addend ? sums[i][j] + load_partial(addend + at, last_lanes) : sums[i][j],
-                      last_lanes);
-      }
-    }
-  }
+  for (int i = 0; i < kRows; ++i) write_sums(sums[i], strip.addend[i], strip.result[i], column, last_lanes);
 }
 
 inline constexpr auto kTileKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {

@@ -87,7 +87,7 @@ struct Product {
       if (size.rows < height) write_skipped_rows(share, nonzero_rows->data, result, height, width);
       left.rows.picks = result.rows.picks = result.addend_rows.picks = rows.picks();
       left.columns.picks = right.rows.picks = depths.picks();
-      gemm(share, size, left, right, result);
+      (is_worth_skipping_zeros(size, left) ? sparse_gemm : gemm)(share, size, left, right, result);
     };
 
     // Whole matrices are the cheapest tasks, where there are enough of them to go round.

@@ -152,16 +152,18 @@ inline float horizontal_max(Floats v) {
   return fold_lanes(v, [](Floats a, Floats b) { return maximum(a, b); })[0];
 }
 
-// Whether any lane of a mask is set.
-inline bool any(Ints mask) {
+// A bit for each lane of a mask, with the first lane's lowest.
+inline uint32_t lane_bits(Ints mask) {
 #if defined(__AVX512F__)
-  return _mm512_test_epi32_mask(reinterpret_cast<__m512i>(mask), reinterpret_cast<__m512i>(mask)) != 0;
+  return _mm512_test_epi32_mask(reinterpret_cast<__m512i>(mask), reinterpret_cast<__m512i>(mask));
 #elif defined(__AVX2__)
-  return _mm256_movemask_ps(reinterpret_cast<__m256>(mask)) != 0;
+  return _mm256_movemask_ps(reinterpret_cast<__m256>(mask));
 #else
-  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 #endif
 }
+
+inline bool any(Ints mask) { return lane_bits(mask) != 0; }
 
 // Swaps the odd blocks of `low` with the even blocks of `high`, in blocks of kBlock lanes.
 template <int kBlock, int... kLane>

@@ -84,6 +84,56 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns(library):
     torch.testing.assert_close(product(library, a, b), a @ b, equal_nan=True)
 
 
+def mostly_zeros(matrix, kept=0.15):
+    return matrix.mul_(torch.rand(matrix.shape) < kept)
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
+def test_a_sparse_left_operand_in_every_layout(library, left, right):
+    for height, width, depth in [(64, 192, 16), (65, 193, 64), (67, 277, 65), (259, 811, 397)]:
+        a, b, bias = mostly_zeros(LAYOUTS[left](height, depth)), LAYOUTS[right](depth, width), torch.randn(width)
+        assert_matches(product(library, a, b), a.double() @ b.double())
+        assert_matches(product(library, a, b, bias), a.double() @ b.double() + bias)
+
+
+def test_every_width_of_a_sparse_tile_and_any_number_of_threads(library):
+    a = mostly_zeros(torch.randn(70, 530))
+    for width in range(192, 400, 7):
+        b = torch.randn(530, width)
+        alone = product(library, a, b, threads=1)
+        assert_matches(alone, a.double() @ b.double())
+        assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 3, 7))
+
+
+def test_a_sparse_operand_takes_the_kernel_that_sums_in_shorter_blocks(library):
+    """Only the rounding tells: one sum of these terms loses every 1, and a block without 2**24 keeps them."""
+    a, b = torch.zeros(64, 256), torch.ones(256, 192)
+    a[:, 0], a[:, -16:] = 2**24, 1
+    assert product(library, a, b).unique().tolist() == [2**24 + 16]
+    assert product(library, a + 1e-30, b).unique().tolist() == [2**24]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_sparse_operand_with_rows_and_depths_marked_as_zero(library, layout):
+    nonzero = torch.rand(331) < 0.4
+    a, other, weight, addend = (LAYOUTS[layout](*shape) for shape in [(331, 73), (331, 203), (73, 203), (331, 203)])
+    clean = mostly_zeros(a).double() * nonzero[:, None]
+    a[~nonzero] = torch.nan
+    assert_matches(product(library, a, weight, addend, rows=nonzero), clean @ weight.double() + addend)
+    assert_matches(product(library, a.T, other, depths=nonzero), clean.T @ other.double())
+
+
+@pytest.mark.parametrize("depth", [64, 101])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_the_zeros_of_a_sparse_operand_still_turn_infinities_into_nan(library, value, depth):
+    a, b = mostly_zeros(torch.randn(65, depth)), torch.randn(depth, 203)
+    a[2, 1] = b[3, 17] = b[-1, -1] = value
+    expected = a.double() @ b.double()
+    assert expected[:, [17, -1]].isnan().sum() > 65
+    torch.testing.assert_close(product(library, a, b), expected.float(), equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
