@@ -15,7 +15,7 @@ from ort_strategy.compiler import pipeline
 from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.capture import aot
 from ort_strategy.compiler.capture.checkpoints import as_in_eager
-from ort_strategy.compiler.capture.function import Runner
+from ort_strategy.compiler.capture.function import Runner, unwrapping_leftovers
 from ort_strategy.compiler.capture.identity import share_memory
 from ort_strategy.compiler.capture.progress import announced
 from ort_strategy.compiler.capture.replay import Replay
@@ -78,7 +78,8 @@ def compile_graph(
             backward_for=plans.backward_for,
             replay=Replay(module, program.signature, program.obstacle_to_replay),
         )
-        return program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
+        function = program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
+        return unwrapping_leftovers(function, example_inputs)
 
 
 def _trace(module: fx.GraphModule, inputs: Sequence[Any], options: Options, target: Target, entry: Entry) -> Program:

@@ -1,6 +1,6 @@
 """Hands tensors between torch and ONNX Runtime without copying them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,10 +13,15 @@ OrtValue: TypeAlias = Any
 # Older releases lack DLPack's type for booleans, and pass them as bytes with a flag.
 _FLAGS_BOOLEANS = hasattr(bindings.OrtValueVector, "bool_tensor_indices")
 
+# The public function ends in this one, once it has made sure in Python that it was given a capsule.
+_from_capsule = getattr(torch._C, "_from_dlpack", from_dlpack)
 
-def to_ort(tensors: Iterable[torch.Tensor]) -> Iterator[OrtValue]:
+
+def to_ort(tensors: Sequence[torch.Tensor]) -> Iterator[OrtValue]:
     # DLPack would refuse strides, and silently drop torch's lazy negation.
-    dense = map(torch.Tensor.contiguous, map(torch.Tensor.resolve_neg, tensors))
+    if any(map(torch.Tensor.is_neg, tensors)):
+        tensors = [x.resolve_neg() for x in tensors]
+    dense = map(torch.Tensor.contiguous, tensors)
     if not _FLAGS_BOOLEANS:
         return map(bindings.OrtValue.from_dlpack, map(to_dlpack, dense))
     flagged = ((x.view(torch.uint8), True) if x.dtype == torch.bool else (x, False) for x in dense)
@@ -25,7 +30,7 @@ def to_ort(tensors: Iterable[torch.Tensor]) -> Iterator[OrtValue]:
 
 def to_torch(values: Any) -> list[torch.Tensor]:
     """From an `OrtValueVector`."""
-    tensors: list[torch.Tensor] = values.to_dlpacks(from_dlpack)
+    tensors: list[torch.Tensor] = values.to_dlpacks(_from_capsule)
     for position in values.bool_tensor_indices() if _FLAGS_BOOLEANS else ():
         tensors[position] = tensors[position].view(torch.bool)
     return tensors

@@ -66,8 +66,8 @@ class _SessionCall:
 
     def _make_feeds(self, bindings: Bindings) -> list[OrtValue]:
         value_of = functools.partial(evaluate, bindings=bindings)
-        tensors = (
+        tensors = [
             torch.tensor(map_arguments(value_of, feed.content), dtype=feed.dtype, device="cpu")
             for feed in self._step.feeds
-        )
+        ]
         return list(to_ort(tensors))

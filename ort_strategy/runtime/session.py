@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx
 import torch
@@ -50,7 +50,7 @@ class Session:
         self._run_options = provider.run_options
         _live.add(self)
 
-    def run(self, tensors: Iterable[torch.Tensor], more: Iterable[OrtValue] = ()) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[torch.Tensor], more: Iterable[OrtValue] = ()) -> list[torch.Tensor]:
         """The model's inputs are `tensors`, and then `more`."""
         feeds, fetches = bindings.OrtValueVector(), bindings.OrtValueVector()
         append = feeds.push_back

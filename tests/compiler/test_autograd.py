@@ -154,6 +154,31 @@ def test_inputs_of_any_layout_give_eagers_values_and_strides(layout):
     assert pair.report.ort_calls
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_tensor_that_escaped_from_a_transform_is_an_input_like_any_other(training):
+    def keep(x):
+        escaped.append(x * 2)
+        return x.sum()
+
+    pair, escaped, x = Pair(Net()), [], torch.randn(5, 4)
+    torch.func.grad(keep)(x)
+    with torch.set_grad_enabled(training):
+        for each in (x, *escaped):
+            calls = pair.report.ort_calls
+            torch.testing.assert_close(pair.ort(each), pair.eager(each))
+            assert pair.report.ort_calls > calls
+
+
+def test_backward_under_compiled_autograd():
+    pair, x = Pair(Net()), torch.randn(5, 4)
+    pair.eager(x).sum().backward()
+    loss = pair.ort(x).sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    torch.testing.assert_close(gradients(pair.ort), gradients(pair.eager))
+    assert pair.report.ort_calls == 2
+
+
 def test_tied_weights():
     model = Net(lambda self, h: self.right(self.left(h).tanh()), left=nn.Linear(8, 8), right=nn.Linear(8, 8))
     model.right.weight = model.left.weight

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._functorch._aot_autograd.schemas import TensorAlias
 from torch._functorch.utils import unwrap_dead_wrappers
 
 from ort_strategy.compiler.capture.aot import Signature
+from ort_strategy.compiler.capture.doorways import never_traced
 from ort_strategy.compiler.capture.replay import Replay
 from ort_strategy.compiler.capture.watches import InnerUses, Watch
 from ort_strategy.ledger import active_ledger
@@ -44,7 +46,7 @@ class Runner:
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
         watch = Watch(self.inner_uses)
-        results: Sequence[Any] = _apply(self, watch, *unwrap_dead_wrappers(tuple(arguments)))
+        results: Sequence[Any] = _apply(self, watch, *arguments)
         watch.start(results)
         return results
 
@@ -72,7 +74,7 @@ class ORTFunction(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @torch.compiler.disable
+    @never_traced
     def backward(ctx: Any, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
         runner: Runner = ctx.runner
         ctx.watch.check(all_gradients)
@@ -96,3 +98,10 @@ class ORTFunction(torch.autograd.Function):
 
 # Under torch.func's transforms no graph runs. Outside them, `Function.apply` only unwraps their leftovers.
 _apply = super(torch.autograd.Function, ORTFunction).apply
+
+
+def unwrapping_leftovers(function: Callable[..., Any], example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For tensors that escaped from a transform. Dynamo guards on that, so other graphs need not look for them."""
+    if not any(isinstance(x, torch.Tensor) and is_functorch_wrapped_tensor(x) for x in example_inputs):
+        return function
+    return lambda *arguments: function(*unwrap_dead_wrappers(arguments))

@@ -15,7 +15,7 @@ from torch._dynamo.utils import _get_error_on_graph_break, _set_error_on_graph_b
 
 from ort_strategy.compiler.capture.modules import hook_tables
 from ort_strategy.compiler.capture.repairs import tuples_keep_their_items
-from ort_strategy.compiler.capture.shortcuts import quick_tracing
+from ort_strategy.compiler.capture.shortcuts import quick_tracing, sizes_read_directly
 
 _SETTINGS = {
     "allow_rnn": True,
@@ -64,6 +64,7 @@ def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, u
             config.patch(_SETTINGS | {"ignore_logging_functions": ignored}),
             tuples_keep_their_items(),
             quick_tracing(),
+            sizes_read_directly(),
         ):
             yield
     finally:

@@ -1,4 +1,4 @@
-"""Spares tracing the work that changes nothing in a graph. All of it is undone when the conversion ends."""
+"""Spares Dynamo the work that changes nothing in a graph. All of it is undone when the conversion ends."""
 
 import contextlib
 import threading
@@ -8,6 +8,10 @@ from unittest.mock import patch
 
 import torch
 from torch._dynamo import guards, symbolic_convert
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.source import AttrSource, TensorPropertySource
+from torch._dynamo.variables import TensorVariable
 from torch.fx.experimental.sym_node import SymNode
 
 _ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min")
@@ -29,6 +33,21 @@ def quick_tracing() -> Iterator[None]:
             # It times the guards for a log, after flushing the CPU's caches with 32 MB of fresh memory.
             stack.enter_context(patch.object(guards, "profile_guard_manager", lambda *_: 0.0))
         yield
+
+
+def sizes_read_directly() -> contextlib.AbstractContextManager[Any]:
+    """On every call, Dynamo switches itself off to read each size, in case that should run a `__torch_function__`."""
+    cautiously = TensorPropertySource.reconstruct
+
+    def reconstruct(source: TensorPropertySource, codegen: PyCodegen) -> None:
+        output = codegen.tx.output
+        is_plain = type(output.input_source_to_var.get(source.base)) is TensorVariable
+        if source.idx is None or output.torch_function_mode_stack or not is_plain:
+            return cautiously(source, codegen)
+        codegen.add_push_null(lambda: codegen(AttrSource(source.base, source.prop.method_name())))
+        codegen.extend_output([codegen.create_load_const(source.idx), *create_call_function(1, False)])
+
+    return patch.object(TensorPropertySource, "reconstruct", reconstruct)
 
 
 def _remembered_arithmetic() -> contextlib.AbstractContextManager[Any]:
