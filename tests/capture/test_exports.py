@@ -10,9 +10,11 @@ import pytest
 import torch
 from capture_kit import Net, Pair, compiled, mlp, products_in_torch, step, wrapped
 from torch import nn
+from torch._C._dynamo.eval_frame import set_eval_frame_isolate_recompiles_id
 
 from ort_strategy import ORTModule, SkipCheck, UnsupportedError, report
 from ort_strategy.compiler import exporting
+from ort_strategy.compiler.capture import buckets
 from ort_strategy.compiler.capture.frames import FrameConverter
 from ort_strategy.errors import ORTWarning
 
@@ -344,13 +346,20 @@ def called_by_two_threads(monkeypatch):
     return pair
 
 
-def test_two_threads_may_make_the_first_call(called_by_two_threads):
-    assert called_by_two_threads.report.ort_calls >= 40
-
-
-@pytest.mark.xfail(strict=False, raises=AssertionError, reason="now and then, each thread still exports the call")
 def test_two_threads_share_one_export(called_by_two_threads):
+    assert called_by_two_threads.report.ort_calls >= 40
     assert called_by_two_threads.report.exports == 1
+
+
+def test_a_call_that_ends_leaves_dynamos_bucket_to_a_later_one():
+    def current():
+        set_eval_frame_isolate_recompiles_id(bucket := set_eval_frame_isolate_recompiles_id(-1))
+        return bucket
+
+    first, second, third = buckets.select(5), buckets.select(6), buckets.select(7)
+    for selection, expected in [(first, 7), (third, 6), (second, -1)]:
+        buckets.undo(selection)
+        assert current() == expected
 
 
 def test_deleting_a_model_frees_it_and_its_graphs(monkeypatch):

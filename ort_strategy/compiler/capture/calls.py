@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C._dynamo.eval_frame import set_eval_frame, set_eval_frame_isolate_recompiles_id
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import _callback_from_stance
 
-from ort_strategy.compiler.capture import modes
+from ort_strategy.compiler.capture import buckets, modes
 from ort_strategy.compiler.capture.doorways import active_tracer, untraced, waiting_tracer
 from ort_strategy.compiler.capture.frames import FrameConverter, LookAgain
 from ort_strategy.compiler.capture.model import Model
@@ -43,7 +43,7 @@ class Tracer:
     def call(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         converter = self._converter
         outer_callback = set_eval_frame(None)
-        outer_bucket = set_eval_frame_isolate_recompiles_id(converter.bucket)
+        selection = buckets.select(converter.bucket)
         outermost = active_tracer.get() is not self
         ledger_token, tracer_token = active_ledger.set(self.ledger), active_tracer.set(self)
         try:
@@ -59,7 +59,7 @@ class Tracer:
         finally:
             active_tracer.reset(tracer_token)
             active_ledger.reset(ledger_token)
-            set_eval_frame_isolate_recompiles_id(outer_bucket)
+            buckets.undo(selection)
             set_eval_frame(outer_callback)
 
     def _dispatch(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:

@@ -1,0 +1,36 @@
+"""Selects the bucket in which Dynamo looks for graphs and files them.
+
+Dynamo has one such setting for all threads. A call that just put back what it had found would take the bucket away from
+a call that began later in another thread, and that one would then leave it set for good.
+"""
+
+import threading
+from dataclasses import dataclass
+
+from torch._C._dynamo.eval_frame import set_eval_frame_isolate_recompiles_id
+
+
+@dataclass(eq=False, slots=True)
+class Selection:
+    displaced: int
+
+
+_selections: list[Selection] = []
+_lock = threading.Lock()
+
+
+def select(bucket: int) -> Selection:
+    with _lock:
+        _selections.append(selection := Selection(set_eval_frame_isolate_recompiles_id(bucket)))
+    return selection
+
+
+def undo(selection: Selection) -> None:
+    """Selections may be undone in any order. The latest of the others stays in force."""
+    with _lock:
+        position = _selections.index(selection)
+        del _selections[position]
+        if position < len(_selections):
+            _selections[position].displaced = selection.displaced
+        else:
+            set_eval_frame_isolate_recompiles_id(selection.displaced)
