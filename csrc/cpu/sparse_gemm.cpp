@@ -17,9 +17,9 @@ constexpr int64_t kPanelDepth =
 static_assert(kPanelDepth % kLanes == 0 && kPanelDepth <= kSparseTileColumns);
 
 // A part of the result of this size stays in the L2 cache while the depth is worked off.
-constexpr int64_t kMostRows = 256, kMostPanels = 4;
+constexpr int64_t kMostRows = 256, kMostColumns = 5 * kSparseTileColumns;
 // Anything smaller does not repay the packing.
-constexpr int64_t kLeastRows = 32, kLeastDepth = 16;
+constexpr int64_t kLeastRows = 64, kLeastDepth = 16;
 
 template <int kVectors>
 void add_terms(Floats (&sums)[kVectors], Terms terms, const float* factors, const float* panel) {
@@ -79,8 +79,8 @@ constexpr auto kPanelKernels = []<int... kIndex>(std::integer_sequence<int, kInd
 
 int64_t panel_columns(ProductSize size) { return even_block(size.columns, kSparseTileColumns, kLanes); }
 
-void multiply_part(ProductSize size, int64_t column_step, Matrix a, Matrix b, Result result) {
-  const int64_t depth_step = even_block(size.depth, kPanelDepth, kLanes);
+void multiply_part(ProductSize size, Matrix a, Matrix b, Result result) {
+  const int64_t depth_step = even_block(size.depth, kPanelDepth, kLanes), column_step = panel_columns(size);
   Factors factors(size.rows);
   Panels<kSparseTileColumns> panel(depth_step, column_step);
   for (int64_t k = 0; k < size.depth; k += depth_step) {
@@ -98,7 +98,7 @@ void multiply_part(ProductSize size, int64_t column_step, Matrix a, Matrix b, Re
 }  // namespace
 
 bool is_worth_skipping_zeros(ProductSize size, Matrix a) {
-  if (size.rows < 2 * kLeastRows || size.depth < kLeastDepth || size.columns < kSparseTileColumns) return false;
+  if (size.rows < kLeastRows || size.depth < kLeastDepth || size.columns < kSparseTileColumns) return false;
   // With AVX2, the two kernels are level at 60% of nonzeros. Wider vectors leave a panel half as deep, and a narrow
   // tile waits for its own sums.
   constexpr int kSamples = 128, kLevel = kLanes <= 8 ? 76 : 32, kVectorsToKeepBusy = 10;
@@ -115,18 +115,17 @@ bool is_worth_skipping_zeros(ProductSize size, Matrix a) {
 
 void sparse_gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result) {
   threads = threads.for_work(size.work());
-  const int64_t width = panel_columns(size), panels = ceil_div(size.columns, width);
-  // Threads get equal bands of rows, and narrower parts if there are too few bands to go round.
-  const int64_t down =
-      std::min(round_up(ceil_div(size.rows, kMostRows), threads.count()), ceil_div(size.rows, kLeastRows));
-  const int64_t across = std::clamp(ceil_div(threads.count(), down), ceil_div(panels, kMostPanels), panels);
-  threads.for_each(down * across, [&](int64_t part) {
-    const int64_t band = part / across, strip = part % across;
-    const int64_t top = size.rows * band / down, bottom = size.rows * (band + 1) / down;
-    const int64_t left = panels * strip / across * width;
-    const int64_t right = std::min(panels * (strip + 1) / across * width, size.columns);
-    multiply_part({bottom - top, right - left, size.depth}, width, a.from(top, 0), b.from(0, left),
-                  result.from(top, left));
+  int64_t down = ceil_div(size.rows, kMostRows), across = ceil_div(size.columns, kMostColumns);
+  // A few parts must go round evenly. Each packs its own operands, so it should be about twice as wide as it is tall.
+  while (down * across % threads.count() != 0 && down * across < 4 * threads.count()) {
+    ++(2 * size.rows / down > size.columns / across ? down : across);
+  }
+  const int64_t rows = ceil_div(size.rows, down), columns = round_up(ceil_div(size.columns, across), kLanes);
+  across = ceil_div(size.columns, columns);
+  threads.for_each(ceil_div(size.rows, rows) * across, [&](int64_t part) {
+    const int64_t row = part / across * rows, column = part % across * columns;
+    multiply_part({std::min(rows, size.rows - row), std::min(columns, size.columns - column), size.depth},
+                  a.from(row, 0), b.from(0, column), result.from(row, column));
   });
 }
 
