@@ -240,16 +240,6 @@ def test_a_batch_norm_after_a_checkpoint_stays_in_the_graph():
     Pair(Net(between, norm=nn.BatchNorm1d(8)), strict=True).check()
 
 
-def test_a_tensor_that_outlives_a_transform_passes_its_gradient_on():
-    pair, gradients = Pair(Net()), []
-    for model in (pair.ort, pair.eager):
-        x, leaked = torch.ones(5, 4, requires_grad=True), []
-        torch.func.grad(lambda x: leaked.append(x * 2) or x.sum())(x)  # noqa: B023
-        gradients.append(torch.autograd.grad(model(leaked[0]).sum(), x))
-    torch.testing.assert_close(*gradients)
-    assert pair.report.ort_calls
-
-
 def test_a_checkpointed_batch_norm_that_is_frozen_stays_in_the_graph():
     pair = Pair(normalised_under_checkpoint(False, lambda: nn.BatchNorm1d(8).eval()))
     pair.check()

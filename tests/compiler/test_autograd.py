@@ -169,6 +169,16 @@ def test_a_tensor_that_escaped_from_a_transform_is_an_input_like_any_other(train
             assert pair.report.ort_calls > calls
 
 
+def test_a_tensor_that_outlives_a_transform_passes_its_gradient_on():
+    pair, gradients = Pair(Net()), []
+    for model in (pair.ort, pair.eager):
+        x, leaked = torch.ones(5, 4, requires_grad=True), []
+        torch.func.grad(lambda x: leaked.append(x * 2) or x.sum())(x)  # noqa: B023
+        gradients.append(torch.autograd.grad(model(leaked[0]).sum(), x))
+    torch.testing.assert_close(*gradients)
+    assert pair.report.ort_calls
+
+
 def test_backward_under_compiled_autograd():
     pair, x = Pair(Net()), torch.randn(5, 4)
     pair.eager(x).sum().backward()

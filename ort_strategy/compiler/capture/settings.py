@@ -14,7 +14,7 @@ from torch._dynamo import pgo
 from torch._dynamo.utils import _get_error_on_graph_break, _set_error_on_graph_break
 
 from ort_strategy.compiler.capture.modules import hook_tables
-from ort_strategy.compiler.capture.repairs import tuples_keep_their_items
+from ort_strategy.compiler.capture.repairs import checkpoints_may_lend_attributes, tuples_keep_their_items
 from ort_strategy.compiler.capture.shortcuts import quick_tracing, sizes_read_directly
 
 _SETTINGS = {
@@ -63,6 +63,7 @@ def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, u
         with (
             config.patch(_SETTINGS | {"ignore_logging_functions": ignored}),
             tuples_keep_their_items(),
+            checkpoints_may_lend_attributes(),
             quick_tracing(),
             sizes_read_directly(),
         ):
