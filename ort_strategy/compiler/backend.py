@@ -50,10 +50,11 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], exporter: Export
     compiled, export = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
     first_ledger.add_export(export)
     frame.record(first_ledger)
+    in_torch = as_in_eager(gm)
 
     def run(*args: Any) -> Any:
         if is_transformed():
-            return gm.forward(*args)
+            return in_torch(*args)
         ledger = first_ledger if weight is None else ledger_of(args[weight])
         if export not in ledger.exports:
             ledger.add_export(export)

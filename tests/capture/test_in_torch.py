@@ -233,6 +233,51 @@ def test_a_checkpoint_that_is_left_in_torch_draws_the_same_dropout_mask_again():
     torch.testing.assert_close(*results)
 
 
+@either_entry
+def test_a_checkpoint_that_is_left_in_torch_notices_a_changed_input(wrap):
+    def between(self, hidden):
+        hidden = hidden * 2
+        hidden += checkpoint(self.block, hidden, use_reentrant=False)
+        return hidden
+
+    pair, x = Pair(Net(between, block=nn.Sequential(nn.Tanh(), nn.BatchNorm1d(8))), wrap), torch.randn(5, 4)
+    with pytest.warns(ORTWarning, match="changes a buffer"):
+        for model in (pair.eager, pair.ort):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                step(model, x)
+
+
+def test_hooks_see_what_eagers_do_of_a_checkpoint_that_is_left_in_torch():
+    def packed(model):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape) or x, lambda x: x):
+            step(model, torch.randn(5, 4))
+        return shapes
+
+    pair = Pair(normalised_under_checkpoint(False, lambda: nn.BatchNorm1d(8)))
+    with pytest.warns(ORTWarning, match="changes a buffer"):
+        assert packed(pair.ort) == packed(pair.eager)
+
+
+def test_a_checkpoint_under_forward_mode_draws_the_same_dropout_mask_again():
+    def between(self, hidden):
+        return checkpoint(self.block, hidden, use_reentrant=False)
+
+    pair, x, gradients = (
+        Pair(Net(between, block=nn.Sequential(nn.Linear(8, 8), nn.Dropout())), compiled),
+        torch.randn(5, 4),
+        [],
+    )
+    for model in (pair.ort, pair.eager):
+        model(x)
+        torch.manual_seed(0)
+        with forward_ad.dual_level():
+            forward_ad.unpack_dual(model(forward_ad.make_dual(x, torch.ones_like(x)))).primal.sum().backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients)
+    assert pair.report.ort_calls == 1
+
+
 def test_a_batch_norm_after_a_checkpoint_stays_in_the_graph():
     def between(self, hidden):
         return self.norm(checkpoint(torch.sin, hidden, use_reentrant=False))

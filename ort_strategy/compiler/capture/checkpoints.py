@@ -3,11 +3,11 @@
 Eager changes the buffer again when it recomputes. A pure graph cannot, so such a graph runs in torch.
 """
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
+from torch._guards import GuardSource
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint
 
@@ -32,19 +32,35 @@ def as_in_eager(module: fx.GraphModule) -> Callable[..., Any]:
     Dynamo's own are only fit for tracing. They draw other random numbers when they recompute, and take buffers as
     arguments, which must then not change.
     """
+    state = {id(node.meta["example_value"]) for node in module.graph.find_nodes(op="placeholder") if _is_state(node)}
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             for node in part.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
-                node.target = _checkpoint_of_closure
+                body, *arguments = node.args
+                is_state = [isinstance(x, fx.Node) and id(x.meta.get("example_value")) in state for x in arguments]
+                node.target, node.args = _checkpoint_of_closure, (body, is_state, *arguments)
                 part.recompile()
     return module.forward
 
 
+def _is_state(placeholder: fx.Node) -> bool:
+    """Whether this input belongs to a module or is a global, so that eager's function would just reach for it."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source is not None and source.guard_source is not GuardSource.LOCAL and "example_value" in placeholder.meta
+
+
 def _checkpoint_of_closure(
-    body: fx.GraphModule, /, *args: Any, use_reentrant: bool | None = None, **settings: Any
+    body: fx.GraphModule, is_state: Sequence[bool], /, *args: Any, use_reentrant: bool | None = None, **settings: Any
 ) -> Any:
+    """Only arguments are checked for changes, offloaded by hooks, and have their device's random state kept."""
+    state = [x if held else None for x, held in zip(args, is_state, strict=True)]
+    passed = [None if held else x for x, held in zip(args, is_state, strict=True)]
+
+    def closure(*arguments: Any) -> Any:
+        return body(*(kept if held else x for x, kept, held in zip(arguments, state, is_state, strict=True)))
+
     if use_reentrant is not False:  # That kind cannot differentiate a closure, and always recomputes all of it.
         settings["early_stop"] = False
     if context := body.meta.get("_checkpoint_context_fn"):
         settings["context_fn"] = context
-    return checkpoint(functools.partial(body, *args), use_reentrant=False, **settings)
+    return checkpoint(closure, *passed, use_reentrant=False, **settings)
