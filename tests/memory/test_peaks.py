@@ -12,6 +12,9 @@ import os, sys
 if os.fork():  # A program inherits the peak of the one that started it. A forked child does not.
     sys.exit(os.wait()[1] != 0)
 
+import torch
+torch.optim.SGD([torch.ones(1)])  # As in any training script. It imports Dynamo, on both sides.
+
 import ort_strategy
 from benchmarks import worker
 from benchmarks.cases import Case
