@@ -19,6 +19,7 @@ from ort_strategy.compiler.rewrites import (
     dropout,
     gradients,
     images,
+    norms,
     projected_loss,
     selections,
     sparse_gradients,
@@ -37,9 +38,13 @@ from ort_strategy.symbolics.registry import user_gradients, user_symbolics
 aten = torch.ops.aten
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    aten.batch_norm.default: norms.in_float32,
     aten.cross_entropy_loss.default: cross_entropy.cross_entropy,
     aten.dropout.default: dropout.dropout,
     aten.embedding_backward.default: sparse_gradients.embedding_backward,
+    aten.group_norm.default: norms.in_float32,
+    aten.instance_norm.default: norms.in_float32,
+    aten.layer_norm.default: norms.in_float32,
     aten.scaled_dot_product_attention.default: attention.attention,
 }
 """Traced in place of an operator, after autocast and before autograd.

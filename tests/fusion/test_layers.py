@@ -109,6 +109,28 @@ def test_half_precision_rounds_where_eager_does(dtype, tmp_path):
     assert operators(tmp_path) == ["FusedRows"] * 2
 
 
+NORMS = {
+    "batch": lambda x, gain: F.batch_norm(x, None, None, gain, gain, training=True),
+    "group": lambda x, gain: F.group_norm(x, 2, gain, gain),
+    "instance": lambda x, gain: F.instance_norm(x, weight=gain, bias=gain),
+    "layer": lambda x, gain: F.layer_norm(x, [6], gain, gain),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_with_float32_parameters_keeps_float32_statistics(name, tmp_path):
+    """The mean is far from zero, so rounding it to bfloat16 would show in the gradients."""
+    torch.manual_seed(0)
+    x, gain = (torch.randn(3, 6, 5, 6) + 20).bfloat16(), torch.randn(6)
+    actual, expected = (gradients(norm, [x, gain]) for norm in (on_ort(NORMS[name], tmp_path), NORMS[name]))
+    # Eager's layer norm sums the gain's gradient in bfloat16, so that one is compared with its float32 sum.
+    *_, exact = gradients(lambda x, gain: NORMS[name](x.float(), gain).bfloat16(), [x, gain])
+    for ours, eagers, tolerance in zip(actual, (*expected[:2], exact), (4e-3, 4e-3, 1e-4), strict=True):
+        assert ours.dtype == eagers.dtype
+        assert (ours - eagers).float().norm() <= tolerance * eagers.float().norm()
+    assert operators(tmp_path)
+
+
 def test_backward_draws_the_dropout_mask_of_forward(tmp_path):
     def block(x, bias, residual):
         return F.dropout(x + bias, 0.25) + residual
