@@ -263,11 +263,8 @@ def test_a_checkpoint_under_forward_mode_draws_the_same_dropout_mask_again():
     def between(self, hidden):
         return checkpoint(self.block, hidden, use_reentrant=False)
 
-    pair, x, gradients = (
-        Pair(Net(between, block=nn.Sequential(nn.Linear(8, 8), nn.Dropout())), compiled),
-        torch.randn(5, 4),
-        [],
-    )
+    pair = Pair(Net(between, block=nn.Sequential(nn.Linear(8, 8), nn.Dropout())), compiled)
+    x, gradients = torch.randn(5, 4), []
     for model in (pair.ort, pair.eager):
         model(x)
         torch.manual_seed(0)

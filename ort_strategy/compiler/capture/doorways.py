@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
-from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from ort_strategy.compiler.capture.modules import uncompiled
 
@@ -39,13 +38,6 @@ waiting_tracer: ContextVar[Tracer | None] = ContextVar("waiting_tracer", default
 def untraced(function: F) -> F:
     """Keep the frame hook off `function`'s own frame. Dynamo still inlines it into a caller that it traces."""
     skip_code(function.__code__)
-    return function
-
-
-def never_traced(function: F) -> F:
-    """As `torch.compiler.disable`, but with no wrapper to pay for on each call."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-    vars(function)["_torchdynamo_disable"] = True
     return function
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
 import torch
 from torch._C._functorch import is_functorch_wrapped_tensor
@@ -10,7 +11,7 @@ from torch._functorch._aot_autograd.schemas import TensorAlias
 from torch._functorch.utils import unwrap_dead_wrappers
 
 from ort_strategy.compiler.capture.aot import Signature
-from ort_strategy.compiler.capture.doorways import never_traced
+from ort_strategy.compiler.capture.opaque import keep_in_python
 from ort_strategy.compiler.capture.replay import Replay
 from ort_strategy.compiler.capture.watches import InnerUses, Watch
 from ort_strategy.ledger import active_ledger
@@ -74,7 +75,6 @@ class ORTFunction(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @never_traced
     def backward(ctx: Any, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
         runner: Runner = ctx.runner
         ctx.watch.check(all_gradients)
@@ -95,6 +95,8 @@ class ORTFunction(torch.autograd.Function):
         ctx.ledger.count_ort_calls(backward.sessions)
         return None, None, *results
 
+
+keep_in_python(cast(FunctionType, ORTFunction.backward))
 
 # Under torch.func's transforms no graph runs. Outside them, `Function.apply` only unwraps their leftovers.
 _apply = super(torch.autograd.Function, ORTFunction).apply
