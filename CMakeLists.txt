@@ -25,46 +25,58 @@ endif()
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include_directories(csrc)
+add_compile_options(-Wall -Wextra -Wno-psabi)
+if(ORT_STRATEGY_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  add_compile_definitions(ORT_STRATEGY_SANITIZE)
+  add_link_options(${sanitizers})
+endif()
 
 function(add_native_library target)
   add_library(${target} MODULE ${ARGN})
   set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so")
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-psabi)
+  target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
   install(TARGETS ${target} LIBRARY DESTINATION ort_strategy/lib)
 endfunction()
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB glue_sources CONFIGURE_DEPENDS csrc/ort/*.cpp csrc/torch/*.cpp)
+add_library(glue OBJECT ${glue_sources})
+
+function(add_operator_library target)
+  add_native_library(${target} $<TARGET_OBJECTS:glue> ${ARGN})
+  if(NOT APPLE)
+    # Scratch memory and torch's tensors can outlive the session which loaded the library.
+    target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic)
+  endif()
+endfunction()
+
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 # An instruction that stands for two must round as they do.
 set(tile_options -ffp-contract=off)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Interleaves the long chains of `erf` and the like, which GCC does not do by itself on x86.
   list(APPEND tile_options -fschedule-insns -fsched-pressure)
 endif()
-set_source_files_properties(csrc/cpu/tile_functions.cpp PROPERTIES COMPILE_OPTIONS "${tile_options}")
+set_source_files_properties(csrc/cpu/rows/tile_functions.cpp PROPERTIES COMPILE_OPTIONS "${tile_options}")
 
 # One library for each instruction set, so that the linker can never mix their copies of an inline function.
 function(add_kernels isa)
-  add_native_library(kernels_${isa} ${kernel_sources})
+  add_operator_library(kernels_${isa} ${kernel_sources})
   # Neither flag changes how NaN, infinity or the order of a sum is treated.
   target_compile_options(kernels_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
-  if(NOT APPLE)
-    # Scratch memory belongs to threads that can outlive the session which loaded the library.
-    target_link_options(kernels_${isa} PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic)
-  endif()
-  if(ORT_STRATEGY_SANITIZE)
-    set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-    target_compile_options(kernels_${isa} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
-    target_compile_definitions(kernels_${isa} PRIVATE ORT_STRATEGY_SANITIZE)
-    target_link_options(kernels_${isa} PRIVATE ${sanitizers})
-  endif()
 endfunction()
 
 add_native_library(cpu_probe csrc/probe/cpu_probe.cpp)
 add_kernels(portable)
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_native_library(cuda_interop csrc/cuda/interop.cpp csrc/cuda/symbols.cpp)
-  target_link_libraries(cuda_interop PRIVATE ${CMAKE_DL_LIBS})
+  file(GLOB provider_sources CONFIGURE_DEPENDS csrc/cuda/*.cpp)
+  add_operator_library(cuda_provider ${provider_sources})
+  add_native_library(cuda_interop csrc/cuda/interop/interop.cpp csrc/cuda/interop/symbols.cpp)
 endif()
 
 include(CheckCXXSymbolExists)

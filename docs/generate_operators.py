@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ort_strategy.symbolics import kept
-from ort_strategy.symbolics.registry import built_in_symbolics
+from ort_strategy.ops import kept
+from ort_strategy.ops.registry import built_in_symbolics
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- The rest of this page is written by generate_operators.py. -->"

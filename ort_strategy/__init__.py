@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ort_strategy.compiler.capture.bridges import register_autograd_bridge as register_autograd_bridge
-    from ort_strategy.compiler.rewrites.subgraphs import symbolic_override as symbolic_override
     from ort_strategy.debug import DebugOptions as DebugOptions
     from ort_strategy.debug import LogLevel as LogLevel
     from ort_strategy.errors import UnsupportedError as UnsupportedError
     from ort_strategy.integrations.fabric import ORTFabricStrategy as ORTFabricStrategy
     from ort_strategy.integrations.strategy import ORTStrategy as ORTStrategy
     from ort_strategy.module import ORTModule as ORTModule
+    from ort_strategy.ops.registry import register_gradient as register_gradient
+    from ort_strategy.ops.registry import register_symbolic as register_symbolic
+    from ort_strategy.ops.registry import unregister_symbolic as unregister_symbolic
     from ort_strategy.options import Options as Options
     from ort_strategy.options import SkipCheck as SkipCheck
+    from ort_strategy.passes.subgraphs import symbolic_override as symbolic_override
     from ort_strategy.reporting import report as report
-    from ort_strategy.symbolics.registry import register_gradient as register_gradient
-    from ort_strategy.symbolics.registry import register_symbolic as register_symbolic
-    from ort_strategy.symbolics.registry import unregister_symbolic as unregister_symbolic
 
 _HOMES = {
     "DebugOptions": "debug",
@@ -31,11 +31,11 @@ _HOMES = {
     "SkipCheck": "options",
     "UnsupportedError": "errors",
     "register_autograd_bridge": "compiler.capture.bridges",
-    "register_gradient": "symbolics.registry",
-    "register_symbolic": "symbolics.registry",
+    "register_gradient": "ops.registry",
+    "register_symbolic": "ops.registry",
     "report": "reporting",
-    "symbolic_override": "compiler.rewrites.subgraphs",
-    "unregister_symbolic": "symbolics.registry",
+    "symbolic_override": "passes.subgraphs",
+    "unregister_symbolic": "ops.registry",
 }
 
 __all__ = sorted(_HOMES)

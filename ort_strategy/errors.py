@@ -7,5 +7,9 @@ class UnsupportedError(RuntimeError):
     __module__ = "ort_strategy"
 
 
+class UnsupportedDevice(UnsupportedError):
+    """No graph can run on this device. It says what would cure that."""
+
+
 class ORTWarning(UserWarning):
     """Results are right, but some speed is lost or a setting has no effect."""

@@ -110,6 +110,8 @@ _READERS: dict[str, Reader] = {
     "memory_budget": _fraction,
     "save_onnx": _path,
     "cache_dir": _path,
+    "save_ir": _path,
+    "cuda_graphs": words.truth,
 }
 _ORTMODULE_VARIABLES: dict[str, tuple[str, Reader]] = {
     "skip_check": ("ORTMODULE_SKIPCHECK_POLICY", _skip_check),
@@ -149,6 +151,8 @@ class Options:
         memory_budget: The share of activations to keep. The rest is recomputed in backward.
         save_onnx: A folder or a `.zip` file to write the graphs to.
         cache_dir: Where compiled graphs are kept between processes.
+        save_ir: A folder or a `.zip` file to write the compiler's graphs to, as text, after each pass.
+        cuda_graphs: Record each session on a GPU as a CUDA graph, and replay it. It pays where launches take the time.
     """
 
     skip_check: SkipCheck = field(default_factory=lambda: _from_environment("skip_check", SkipCheck.NONE))
@@ -159,6 +163,12 @@ class Options:
     memory_budget: float = field(default_factory=lambda: _from_environment("memory_budget", 1.0))
     save_onnx: Path | None = field(default_factory=lambda: _from_environment("save_onnx", None))
     cache_dir: Path | None = field(default_factory=lambda: _from_environment("cache_dir", None))
+    save_ir: Path | None = field(default_factory=lambda: _from_environment("save_ir", None))
+    cuda_graphs: bool = field(default_factory=lambda: _from_environment("cuda_graphs", False))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the later fields."""
+        vars(self).update({"save_ir": None, "cuda_graphs": False} | state)
 
     def __post_init__(self) -> None:
         for name, read in _READERS.items():

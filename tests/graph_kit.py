@@ -17,7 +17,7 @@ from ort_strategy.debug import DebugOptions
 from ort_strategy.errors import ORTWarning
 from ort_strategy.ledger import PROCESS, Export
 
-_KERNEL_LIBRARY = "ort_strategy.runtime.target.kernel_library"
+_KERNEL_LIBRARY = "ort_strategy.backends.kernel_library"
 
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <span>
 
-#include "operator.h"
+#include "cpu/operator.h"
 
 namespace ort_strategy {
 namespace {

@@ -3,7 +3,7 @@
 // A 16-bit value sits in the low half of its 32-bit lane.
 #pragma once
 
-#include "simd.h"
+#include "cpu/simd.h"
 
 namespace ort_strategy {
 

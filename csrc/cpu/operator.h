@@ -20,55 +20,14 @@
 #include <string>
 #include <utility>
 
-#include "errors.h"
-#include "scratch.h"
-#include "tensor.h"
-#include "threads.h"
+#include "ort/custom_op.h"
+#include "cpu/scratch.h"
+#include "cpu/tensor.h"
+#include "cpu/threads.h"
 
 namespace ort_strategy {
 
-// T is int64_t, float, std::string, std::vector<int64_t> or std::vector<float>.
-class Attributes {
- public:
-  explicit Attributes(const abi::KernelInfo* info) : info_(info) {}
-
-  template <class T>
-  T get(const char* name) const {
-    T value{};
-    if (!read(name, value)) fail_missing(name);
-    return value;
-  }
-
-  template <class T>
-  T get(const char* name, T fallback) const {
-    read(name, fallback);
-    return fallback;
-  }
-
- private:
-  bool read(const char* name, int64_t& value) const;
-  bool read(const char* name, float& value) const;
-  bool read(const char* name, std::string& value) const;
-  bool read(const char* name, std::vector<int64_t>& value) const;
-  bool read(const char* name, std::vector<float>& value) const;
-  [[noreturn]] static void fail_missing(const char* name);
-
-  const abi::KernelInfo* info_;
-};
-
 namespace binding {
-
-struct Slot {
-  Type type;
-  abi::Arity arity;
-};
-
-struct Signature {
-  std::vector<Slot> inputs, outputs;
-
-  void add_input(Type type, abi::Arity arity);
-  void add_output(Type type, abi::Arity arity);
-};
 
 // Hands out the inputs and outputs of one run of a node, in order. An input that is left out has the type kAny.
 class Call {
@@ -151,46 +110,52 @@ struct Parameter<Outputs> {
   static Outputs take(Call& call) { return call.remaining_outputs(); }
 };
 
-// An operator with its C++ type erased.
-struct Definition {
-  const char* name;
-  void (*declare)(Signature&);
-  void* (*create)(const Attributes&);
-  void (*run)(const void* kernel, Threads, Call&);
-  void (*destroy)(void* kernel);
+// The kernel of one node of a graph, and the threads that it may use.
+template <class Kernel, class... Parameters>
+class Node : public AnyNode {
+ public:
+  explicit Node(const Attributes& attributes)
+      : threads_(std::max<int64_t>(attributes.get<int64_t>("threads", 1), 1)),
+        on_torch_threads_(attributes.get<int64_t>("on_torch_threads", 0)),
+        kernel_(create(attributes)) {}
+
+  static void declare(Signature& signature) { (Parameter<Parameters>::declare(signature), ...); }
+
+  void run(abi::KernelContext* context) const override {
+    // Only braces promise to evaluate from left to right.
+    struct Invocation {
+      Invocation(const Kernel& kernel, Threads threads, Parameters&&... arguments) {
+        kernel(threads, std::move(arguments)...);
+      }
+    };
+    Call call(context);
+    const Threads threads = on_torch_threads_ ? Threads::of_torch(threads_) : Threads::of_session(context, threads_);
+    Invocation{kernel_, threads, Parameter<Parameters>::take(call)...};
+  }
+
+ private:
+  static Kernel create([[maybe_unused]] const Attributes& attributes) {
+    if constexpr (std::is_constructible_v<Kernel, const Attributes&>)
+      return Kernel(attributes);
+    else
+      return Kernel();
+  }
+
+  int64_t threads_;
+  bool on_torch_threads_;
+  Kernel kernel_;
 };
 
-void register_operator(const Definition& definition);
-
 template <class Kernel, class... Parameters>
-Definition define(const char* name, void (Kernel::*)(Threads, Parameters...) const) {
-  return {
-      name,
-      [](Signature& signature) { (Parameter<std::decay_t<Parameters>>::declare(signature), ...); },
-      []([[maybe_unused]] const Attributes& attributes) -> void* {
-        if constexpr (std::is_constructible_v<Kernel, const Attributes&>)
-          return new Kernel(attributes);
-        else
-          return new Kernel();
-      },
-      [](const void* kernel, Threads threads, Call& call) {
-        // Only braces promise to evaluate from left to right.
-        struct Invocation {
-          Invocation(const Kernel& kernel, Threads threads, std::decay_t<Parameters>&&... arguments) {
-            kernel(threads, std::move(arguments)...);
-          }
-        };
-        Invocation{*static_cast<const Kernel*>(kernel), threads, Parameter<std::decay_t<Parameters>>::take(call)...};
-      },
-      [](void* kernel) { delete static_cast<Kernel*>(kernel); },
-  };
+void define(const char* name, void (Kernel::*)(Threads, Parameters...) const) {
+  register_operator<Node<Kernel, std::decay_t<Parameters>...>>(name);
 }
 
 }  // namespace binding
 
 template <class Kernel>
 struct Operator {
-  explicit Operator(const char* name) { binding::register_operator(binding::define(name, &Kernel::operator())); }
+  explicit Operator(const char* name) { binding::define(name, &Kernel::operator()); }
 };
 
 }  // namespace ort_strategy

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "simd.h"
+#include "cpu/simd.h"
 
 namespace ort_strategy {
 

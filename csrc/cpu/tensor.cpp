@@ -1,4 +1,4 @@
-#include "tensor.h"
+#include "cpu/tensor.h"
 
 namespace ort_strategy {
 

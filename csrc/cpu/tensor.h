@@ -5,8 +5,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "errors.h"
-#include "ort_abi.h"
+#include "ort/errors.h"
+#include "ort/abi.h"
 
 namespace ort_strategy {
 

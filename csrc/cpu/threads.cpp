@@ -1,11 +1,11 @@
-#include "threads.h"
+#include "cpu/threads.h"
 
 #include <atomic>
 #include <exception>
 #include <thread>
 
-#include "cores.h"
-#include "errors.h"
+#include "cpu/cores.h"
+#include "ort/errors.h"
 
 namespace ort_strategy {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "ort_abi.h"
+#include "ort/abi.h"
 
 namespace ort_strategy {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "simd.h"
+#include "cpu/simd.h"
 
 namespace ort_strategy {
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import fx
 
-from ort_strategy.compiler import pipeline
+from ort_strategy import backends
 from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.capture import aot
 from ort_strategy.compiler.capture.checkpoints import as_in_eager
@@ -21,21 +20,19 @@ from ort_strategy.compiler.capture.progress import announced
 from ort_strategy.compiler.capture.replay import Replay
 from ort_strategy.compiler.capture.watches import inner_uses
 from ort_strategy.compiler.fallbacks import record_device_without_provider, record_fallbacks
-from ort_strategy.compiler.partition import Backward, partition
-from ort_strategy.compiler.rewrites.subgraphs import SUBGRAPH
-from ort_strategy.compiler.saving import save_models
-from ort_strategy.compiler.specialisation import specialise
-from ort_strategy.compiler.stored_images import save_channels_last
+from ort_strategy.compiler.pipeline import Compiled, Pipeline, decompositions
+from ort_strategy.compiler.saving import IRWriter, save_models
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
-from ort_strategy.errors import UnsupportedError
+from ort_strategy.errors import UnsupportedDevice, UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.ledger import Export, Fallback, active_ledger
+from ort_strategy.ops.registry import user_gradients
 from ort_strategy.options import Options
+from ort_strategy.passes.partition import Backward
+from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.sizes import readings
-from ort_strategy.runtime.target import Target, UnsupportedDevice
-from ort_strategy.symbolics.registry import user_gradients
 
 Present = tuple[bool, ...]
 """Which of the differentiable results have a gradient."""
@@ -50,7 +47,7 @@ class Program:
     obstacle_to_replay: str | None
     forward: Graph
     backward: Backward
-    compiled: dict[Present | None, pipeline.Compiled] = field(default_factory=dict)
+    compiled: dict[Present | None, Compiled] = field(default_factory=dict)
     """The plans so far. Forward's is under None."""
 
 
@@ -60,15 +57,16 @@ def compile_graph(
     """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`."""
     with _timed(export):
         try:
-            target = Target.of(_device_of(example_inputs))
-            pipeline.simplify(module, options, target)
-            entry = Entry(options, target)
-            trace = functools.partial(_trace, module, example_inputs, options, target, entry)
+            backend = backends.backend_for(backends.device_of(example_inputs))
+            pipeline = Pipeline(backend, options, IRWriter(options.save_ir, export.name))
+            pipeline.simplify(module)
+            entry = Entry(options, backend)
+            trace = functools.partial(_trace, module, example_inputs, pipeline, entry)
             program, export.cached = entry.find_or_trace(module, example_inputs, trace)
         except UnsupportedError as error:
             return _leave_in_torch(module, error, options, export)
 
-        plans = _Plans(program, entry, target, options, debug, export)
+        plans = _Plans(program, entry, pipeline, debug, export)
         runner = Runner(
             program.signature,
             symbols=list(readings(program.forward.inputs).values()),
@@ -82,14 +80,11 @@ def compile_graph(
         return unwrapping_leftovers(function, example_inputs)
 
 
-def _trace(module: fx.GraphModule, inputs: Sequence[Any], options: Options, target: Target, entry: Entry) -> Program:
-    overrides = pipeline.overrides(options, target)
-    joint, signature, convention = aot.trace(module, inputs, overrides, pipeline.decompositions())
+def _trace(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, entry: Entry) -> Program:
+    joint, signature, convention = aot.trace(module, inputs, pipeline.overrides(), decompositions())
     if signature.mutated and share_memory(inputs):
         entry.give_up("it changes an input in place, and AOTAutograd guards on how inputs overlap")
-    pipeline.rewrite(joint, pipeline.JOINT_REWRITES, target)
-    forward, backward = partition(joint, signature, fuses=target.kernels is not None, budget=options.memory_budget)
-    save_channels_last(forward, backward, target)
+    forward, backward = pipeline.split(joint, signature)
     if any(node.op is SUBGRAPH for node in backward.graph.nodes):
         entry.give_up("its backward runs a symbolic_override, which only this process could lower")
     return Program(signature, convention, _obstacle_to_replay(joint), forward, backward)
@@ -98,11 +93,9 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], options: Options, targ
 class _Plans:
     """Compiles and loads the plans of one graph. A backward is compiled when it is first needed."""
 
-    def __init__(
-        self, program: Program, entry: Entry, target: Target, options: Options, debug: DebugOptions, export: Export
-    ) -> None:
-        self._program, self._entry, self._target, self._options, self._export = program, entry, target, options, export
-        self._debug = debug
+    def __init__(self, program: Program, entry: Entry, pipeline: Pipeline, debug: DebugOptions, export: Export) -> None:
+        self._program, self._entry, self._pipeline, self._export = program, entry, pipeline, export
+        self._options, self._debug = pipeline.options, debug
         self._backwards: dict[Present, Executor] = {}
         self._lock = threading.Lock()
         self._ledger = active_ledger.get()
@@ -138,36 +131,28 @@ class _Plans:
             if not known:
                 self._program.compiled[present] = compiled
                 self._entry.store(self._program)
-        record_fallbacks(compiled.census.fallbacks, self._options, self._export)
-        self._export.ort_nodes += compiled.census.ort_nodes
-        self._export.torch_nodes += len(compiled.census.fallbacks)
+        record_fallbacks(compiled.statistics.fallbacks, self._options, self._export)
+        self._export.ort_nodes += compiled.statistics.ort_nodes
+        self._export.torch_nodes += len(compiled.statistics.fallbacks)
         return executor
 
-    def _compile(self, present: Present | None, refusal: str | None = None) -> pipeline.Compiled:
+    def _compile(self, present: Present | None, refusal: str | None = None) -> Compiled:
         if present is None:
-            return pipeline.compile_plan(self._program.forward, self._target, refusal=refusal)
-        graph = specialise(self._program.backward, present)
-        pipeline.rewrite(graph, pipeline.BACKWARD_REWRITES, self._target)
-        return pipeline.compile_plan(graph, self._target, self._program.backward.activations, refusal)
+            return self._pipeline.compile_forward(self._program.forward, refusal)
+        return self._pipeline.compile_backward(self._program.backward, present, refusal)
 
-    def _executor(self, compiled: pipeline.Compiled, present: Present | None) -> Executor:
+    def _executor(self, compiled: Compiled, present: Present | None) -> Executor:
         if compiled.reference is None:
             before_backward = present is None and self._program.convention.has_backward
-            return Executor(compiled.plan, self._options.skip_check, before_backward=before_backward)
-        on_difference = functools.partial(self._record_difference, compiled.census.ort_nodes)
-        return ComparedExecutor(compiled.plan, self._options.skip_check, compiled.reference, on_difference)
+            return Executor(compiled.plan, self._options, before_backward=before_backward)
+        on_difference = functools.partial(self._record_difference, compiled.statistics.ort_nodes)
+        return ComparedExecutor(compiled.plan, self._options, compiled.reference, on_difference)
 
     def _record_difference(self, nodes: int, difference: str) -> None:
         fallback = Fallback("the whole graph", f"on its first call, {difference}", self._export.region)
         record_fallbacks([fallback], self._options, self._export)
         self._export.ort_nodes -= nodes
         self._export.torch_nodes += nodes
-
-
-def _device_of(inputs: Sequence[Any]) -> torch.device:
-    """A graph that works on an accelerator may still take a few CPU tensors."""
-    devices = (x.device for x in inputs if isinstance(x, torch.Tensor))
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
 def _obstacle_to_replay(joint: Graph) -> str | None:

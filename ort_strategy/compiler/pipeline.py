@@ -1,93 +1,40 @@
-"""Every pass between tracing and running, in order."""
+"""Every step between tracing and running, in order. A back end's `passes` say what it adds at each."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from ort_strategy.compiler import reference
+from ort_strategy.compiler.capture.aot import Signature
 from ort_strategy.compiler.capture.operators import core_decompositions, is_composite
-from ort_strategy.compiler.fusion import fuse_rows
-from ort_strategy.compiler.lowering import Census, lower
-from ort_strategy.compiler.products import use_native_products
-from ort_strategy.compiler.reference import obstacle_to_comparison, reference_for
-from ort_strategy.compiler.rewrites import (
-    attention,
-    cross_entropy,
-    dropout,
-    gradients,
-    images,
-    norms,
-    projected_loss,
-    selections,
-    sparse_gradients,
-    tied_embeddings,
-)
-from ort_strategy.compiler.rewrites.subgraphs import with_subgraph
-from ort_strategy.compiler.scheduling import schedule
+from ort_strategy.compiler.saving import IRWriter
 from ort_strategy.ir import Graph
+from ort_strategy.ops import symbolic_for
+from ort_strategy.ops.backend import Backend
+from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
+from ort_strategy.passes import gradients, selections, sparse_gradients
+from ort_strategy.passes.lowering import Statistics, lower
+from ort_strategy.passes.partition import Backward, partition
+from ort_strategy.passes.scheduling import schedule
+from ort_strategy.passes.specialisation import specialise
+from ort_strategy.passes.subgraphs import with_subgraph
 from ort_strategy.runtime.comparison import Reference
 from ort_strategy.runtime.plan import Plan
-from ort_strategy.runtime.target import Target
-from ort_strategy.symbolics import Builder, symbolic_for
-from ort_strategy.symbolics.registry import user_gradients, user_symbolics
 
 aten = torch.ops.aten
-
-SUBSTITUTES: dict[Any, Callable[..., Any]] = {
-    aten.batch_norm.default: norms.in_float32,
-    aten.cross_entropy_loss.default: cross_entropy.cross_entropy,
-    aten.dropout.default: dropout.dropout,
-    aten.embedding_backward.default: sparse_gradients.embedding_backward,
-    aten.group_norm.default: norms.in_float32,
-    aten.instance_norm.default: norms.in_float32,
-    aten.layer_norm.default: norms.in_float32,
-    aten.scaled_dot_product_attention.default: attention.attention,
-}
-"""Traced in place of an operator, after autocast and before autograd.
-
-Each takes the options, the target, the original operator and its arguments, and gives results with eager's strides.
-"""
-
-JOINT_REWRITES: Sequence[Callable[[Graph, Target], None]] = (
-    projected_loss.drop_logits,
-    images.forget_pooled_inputs,
-    images.repeat_batch_norms,
-    sparse_gradients.mark_sparse_values,
-)
-"""On ATen operators, while forward and backward are one graph."""
-
-BACKWARD_REWRITES: Sequence[Callable[[Graph, Target], None]] = (projected_loss.fuse_logit_gradients,)
-"""On the ATen operators of a backward graph, once it is known which results have a gradient."""
-
-FUSIONS: Sequence[Callable[[Builder], None]] = (use_native_products, tied_embeddings.fold_addends, fuse_rows)
-"""On primitives, where there are native kernels."""
 
 
 @dataclass(frozen=True)
 class Compiled:
     plan: Plan
-    census: Census
-    reference: Reference | None
-    """What the first call is compared with, on a target that is not proven."""
-
-
-def simplify(module: fx.GraphModule, options: Options, target: Target) -> None:
-    """On Dynamo's graph. An operator that the user has redefined may not treat positions alike."""
-    if not user_symbolics() and not user_gradients():
-        selections.select_early(module, may_redraw=target.kernels is not None and not options.torch_rng)
-
-
-def overrides(options: Options, target: Target) -> dict[Any, Callable[..., Any]]:
-    """What tracing calls in place of an operator. The user's registrations come before the package's."""
-    table: dict[Any, Callable[..., Any]] = {op: functools.partial(f, options, target) for op, f in SUBSTITUTES.items()}
-    table |= {op: functools.partial(with_subgraph, f) for op, f in user_symbolics().items() if is_composite(op)}
-    for op, rule in user_gradients().items():
-        table[op] = functools.partial(gradients.with_gradient, op, rule, table.get(op))
-    return table
+    statistics: Statistics
+    reference: Reference | None = None
+    """What the first call is compared with, if the plan is not proven."""
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -95,29 +42,69 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: rule for op, rule in core_decompositions().items() if symbolic_for(op) is None}
 
 
-def rewrite(graph: Graph, rewrites: Sequence[Callable[[Graph, Target], None]], target: Target) -> None:
-    for each in rewrites:
-        _run(each, graph, graph, target)
+@dataclass(frozen=True)
+class Pipeline:
+    backend: Backend
+    options: Options
+    writer: IRWriter
 
+    def simplify(self, module: fx.GraphModule) -> None:
+        """On Dynamo's graph. An operator that the user has redefined may not treat positions alike."""
+        if not user_symbolics() and not user_gradients():
+            selections.select_early(module, may_redraw=self.backend.fuses and not self.options.torch_rng)
 
-def compile_plan(
-    graph: Graph, target: Target, activations: Collection[int] = (), refusal: str | None = None
-) -> Compiled:
-    """Lower, fuse and schedule an ATen graph. `activations` are the positions of inputs worth freeing early."""
-    if not target.proven:
-        refusal = refusal or obstacle_to_comparison(graph)
-    reference = None if target.proven or refusal else reference_for(graph, target)
-    g, census = lower(graph, target, refusal)
-    for fusion in FUSIONS if target.kernels else ():
-        _run(fusion, g.graph, g)
-    plan = schedule(g.graph, target, [g.graph.inputs[position] for position in activations])
-    return Compiled(plan, census, reference)
+    def overrides(self) -> dict[Any, Callable[..., Any]]:
+        """What tracing calls in place of an operator. The user's registrations come before the package's."""
+        substitutes = {aten.embedding_backward.default: sparse_gradients.embedding_backward, **self.backend.substitutes}
+        table: dict[Any, Callable[..., Any]] = {
+            op: functools.partial(substitute, self.options, self.backend) for op, substitute in substitutes.items()
+        }
+        table |= {op: functools.partial(with_subgraph, f) for op, f in user_symbolics().items() if is_composite(op)}
+        for op, rule in user_gradients().items():
+            table[op] = functools.partial(gradients.with_gradient, op, rule, table.get(op))
+        return table
 
+    def split(self, joint: Graph, signature: Signature) -> tuple[Graph, Backward]:
+        passes = self.backend.passes
+        self.writer.write("joint", "trace", joint)
+        self._run([*passes.joint, sparse_gradients.mark_sparse_values], "joint", joint, joint)
+        forward, backward = partition(joint, signature, self.backend.fuses, self.options.memory_budget)
+        self.writer.write("forward", "partition", forward)
+        self._run(passes.partitioned, "forward", forward, forward, backward)
+        return forward, backward
 
-def _run(compiler_pass: Callable[..., None], graph: Graph, *arguments: Any) -> None:
-    try:
-        compiler_pass(*arguments)
-        graph.check()
-    except Exception as error:
-        error.add_note(f"in ort-strategy's pass {compiler_pass.__module__}.{compiler_pass.__name__}")
-        raise
+    def compile_forward(self, graph: Graph, refusal: str | None) -> Compiled:
+        """Given a `refusal`, every operator stays in torch for that reason."""
+        return self._compile("forward", graph, (), refusal)
+
+    def compile_backward(self, backward: Backward, present: tuple[bool, ...], refusal: str | None) -> Compiled:
+        graph = specialise(backward, present)
+        self.writer.write("backward", "specialise", graph)
+        self._run(self.backend.passes.backward, "backward", graph, graph)
+        return self._compile("backward", graph, backward.activations, refusal)
+
+    def _compile(self, part: str, graph: Graph, activations: Collection[int], refusal: str | None) -> Compiled:
+        compiled = self._plan(part, graph, activations, refusal)
+        if self.backend.is_proven(compiled.plan):
+            return compiled
+        if obstacle := reference.obstacle_to_comparison(graph):
+            return self._plan(part, graph, activations, obstacle)
+        in_torch = self._plan(f"{part}_reference", graph, activations, "it is the reference").plan
+        return Compiled(compiled.plan, compiled.statistics, reference.reference_for(graph, in_torch))
+
+    def _plan(self, part: str, graph: Graph, activations: Collection[int], refusal: str | None) -> Compiled:
+        """`activations` are the positions of the inputs that are worth freeing early."""
+        g, statistics = lower(graph, self.backend, refusal)
+        self.writer.write(part, "lower", g.graph)
+        self._run(self.backend.passes.lowered, part, g.graph, g)
+        return Compiled(schedule(g.graph, self.backend, [g.graph.inputs[i] for i in activations]), statistics)
+
+    def _run(self, passes: Iterable[Callable[..., None]], part: str, graph: Graph, *arguments: Any) -> None:
+        for each in passes:
+            try:
+                each(*arguments)
+                graph.check()
+            except Exception as error:
+                error.add_note(f"in ort-strategy's pass {each.__module__}.{each.__name__}")
+                raise
+            self.writer.write(part, each.__name__, graph)

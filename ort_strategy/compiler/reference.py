@@ -2,12 +2,10 @@
 
 import torch
 
-from ort_strategy.compiler.lowering import lower
-from ort_strategy.compiler.scheduling import schedule
 from ort_strategy.ir import Graph, Value, values_in
+from ort_strategy.ops import symbolic_for
 from ort_strategy.runtime.comparison import Reference
-from ort_strategy.runtime.target import Target
-from ort_strategy.symbolics import symbolic_for
+from ort_strategy.runtime.plan import Plan
 
 aten = torch.ops.aten
 
@@ -23,10 +21,9 @@ def obstacle_to_comparison(graph: Graph) -> str | None:
     return None
 
 
-def reference_for(graph: Graph, target: Target) -> Reference:
-    g, _ = lower(graph, target, refusal="it is the reference")
+def reference_for(graph: Graph, in_torch: Plan) -> Reference:
     compared = [position for position, x in enumerate(graph.outputs) if isinstance(x, Value) and _is_defined(x)]
-    return Reference(schedule(g.graph, target), tuple(compared), _epsilon(graph, target))
+    return Reference(in_torch, tuple(compared), _epsilon(graph))
 
 
 def _is_defined(value: Value) -> bool:
@@ -35,10 +32,12 @@ def _is_defined(value: Value) -> bool:
     return node is None or node.origin.backward or value is node.outputs[0] or symbolic_for(node.op) is not None
 
 
-def _epsilon(graph: Graph, target: Target) -> float:
+def _epsilon(graph: Graph) -> float:
     dtypes = {value.type.dtype for node in graph.nodes for value in values_in(node.outputs)}
     # cuDNN may use TF32 even where products do not.
-    may_use_tf32 = target.tf32 or (target.device.type == "cuda" and any(n.op in _CONVOLUTIONS for n in graph.nodes))
+    may_use_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" or any(
+        n.op in _CONVOLUTIONS for n in graph.nodes
+    )
     if may_use_tf32 and torch.float32 in dtypes:
         dtypes.add(_TF32)
     return max(torch.finfo(dtype).eps for dtype in {torch.float64, *dtypes} if dtype.is_floating_point)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ort_strategy.compiler.capture import bridges
-from ort_strategy.symbolics import registry
+from ort_strategy.ops import registry
 
 
 class Registrations:

@@ -2,10 +2,21 @@
 
 from ort_strategy.ir.graph import Graph, Node, Origin, Value, map_arguments, values_in
 from ort_strategy.ir.layout import Layout, layout_of
-from ort_strategy.ir.operators import NATIVE_DOMAIN, POINTWISE, REDUCTIONS, SOURCES, VIEWS, OnnxOp, Prim
-from ort_strategy.ir.types import Shape, Size, TensorType, contiguous_strides, numel, same_shape, same_size
+from ort_strategy.ir.operators import NATIVE_DOMAIN, POINTWISE, REDUCTIONS, SOURCES, VIEWS, OnnxOp, Prim, TorchKernel
+from ort_strategy.ir.types import (
+    HALF_DTYPES,
+    Shape,
+    Size,
+    TensorType,
+    computing_dtype,
+    contiguous_strides,
+    numel,
+    same_shape,
+    same_size,
+)
 
 __all__ = [
+    "HALF_DTYPES",
     "NATIVE_DOMAIN",
     "POINTWISE",
     "REDUCTIONS",
@@ -20,7 +31,9 @@ __all__ = [
     "Shape",
     "Size",
     "TensorType",
+    "TorchKernel",
     "Value",
+    "computing_dtype",
     "contiguous_strides",
     "layout_of",
     "map_arguments",

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from typing import Any
 
 NATIVE_DOMAIN = "ort_strategy"
 
@@ -15,6 +16,16 @@ class OnnxOp:
 
     def __str__(self) -> str:
         return f"{self.domain or 'onnx'}::{self.name}"
+
+
+@dataclass(frozen=True)
+class TorchKernel:
+    """One of torch's operators, called inside a session. It reads views in place, and its results are contiguous."""
+
+    op: Any
+
+    def __str__(self) -> str:
+        return f"torch::{self.op}"
 
 
 class Prim(enum.Enum):
@@ -71,7 +82,7 @@ class Prim(enum.Enum):
 
     CONCAT = enum.auto()  # dim
     MATMUL = enum.auto()  # operands of one rank, at least 2, with the same batch sizes
-    DROPOUT_MASK = enum.auto()  # of a 0-d int64 seed; p: the chance of False. Only the native kernels have it.
+    DROPOUT_MASK = enum.auto()  # of a 0-d int64 seed; p: the chance of False. Only fused kernels have it.
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -12,6 +12,13 @@ import torch
 Size: TypeAlias = int | sympy.Expr
 Shape: TypeAlias = tuple[Size, ...]
 
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+def computing_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that a symbolic works in for `dtype`. torch's own kernels widen half precision too."""
+    return torch.float32 if dtype in HALF_DTYPES else dtype
+
 
 def plain(size: Size) -> Size:
     """`size` as an int if it is a constant."""

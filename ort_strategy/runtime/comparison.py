@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.options import SkipCheck
+from ort_strategy.options import Options
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.plan import Plan
 from ort_strategy.runtime.session import RunError
@@ -34,16 +34,16 @@ class ComparedExecutor(Executor):
     """
 
     def __init__(
-        self, plan: Plan, skip_check: SkipCheck, reference: Reference, on_difference: Callable[[str], None]
+        self, plan: Plan, options: Options, reference: Reference, on_difference: Callable[[str], None]
     ) -> None:
-        super().__init__(plan, skip_check)
-        self._reference, self._on_difference = reference, on_difference
+        super().__init__(plan, options)
+        self._options, self._reference, self._on_difference = options, reference, on_difference
         self._on_ort, self.run = self.run, self._run_both
 
     def _run_both(self, arguments: list[Any], bindings: Bindings) -> list[Any]:
-        device, on_ort, in_torch = self.plan.target.device, self._on_ort, Executor(self._reference.plan).run
+        device, on_ort, in_torch = self.plan.device, self._on_ort, Executor(self._reference.plan, self._options).run
         failure, actual = None, []
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([] if device.index is None else [device]):
             try:
                 actual = on_ort(list(arguments), dict(bindings))
             except RunError as error:

@@ -1,12 +1,13 @@
 """A compiled graph: steps that pass values through numbered slots, each emptied after its last use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from ort_strategy.runtime.sizes import Reading
-from ort_strategy.runtime.target import Target
+from ort_strategy.options import Options
+from ort_strategy.runtime.sizes import Bindings, Reading
 
 
 @dataclass(frozen=True)
@@ -16,22 +17,26 @@ class Slot:
     index: int
 
 
-@dataclass(frozen=True)
-class Feed:
-    """A small tensor made of sizes, which a session cannot hold as a constant because they change between calls."""
+SessionCall = Callable[[list[torch.Tensor], Bindings], list[torch.Tensor]]
+"""Runs a session. It may empty the list of inputs, so that each is freed after its last use."""
 
-    content: Any
-    """One expression for a 0-d tensor, or a tuple of them."""
-    dtype: torch.dtype
+
+class Model(Protocol):
+    """An ONNX model, with all else that its back end needs to run it. It is plain data."""
+
+    @property
+    def serialised(self) -> bytes: ...
+
+    def load(self, options: Options, before_backward: bool) -> SessionCall:
+        """Raises `UnsupportedError` if ONNX Runtime refuses it. `before_backward` says that results are kept long."""
 
 
 @dataclass(frozen=True)
 class SessionStep:
-    """Run an ONNX model, whose inputs are the slots `reads` and then the `feeds`."""
+    """Run a model on the slots `reads`."""
 
-    model: bytes
+    model: Model
     reads: tuple[int, ...]
-    feeds: tuple[Feed, ...]
     writes: tuple[int, ...]
     releases: tuple[int, ...] = ()
 
@@ -53,7 +58,7 @@ class TorchStep:
 class Plan:
     """The arguments fill the first slots."""
 
-    target: Target
+    device: torch.device
     arguments: int
     unused_arguments: tuple[int, ...]
     steps: tuple[SessionStep | TorchStep, ...]

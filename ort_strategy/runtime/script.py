@@ -3,17 +3,15 @@
 The kernels push the interpreter out of the cache on every step, so walking a plan would cost a small model dearly.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
 import torch
 
 from ort_strategy.ir.graph import leaves
-from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
+from ort_strategy.runtime.plan import Plan, SessionCall, SessionStep, Slot, TorchStep
 from ort_strategy.runtime.sizes import Bindings, evaluate
-
-SessionCall = Callable[[Sequence[torch.Tensor], Bindings], list[torch.Tensor]]
 
 
 def _lstm_layer(*args: Any) -> Any:
@@ -43,7 +41,7 @@ def as_function(plan: Plan, load: Callable[[SessionStep], SessionCall]) -> Calla
 class _Script:
     def __init__(self, load: Callable[[SessionStep], SessionCall]) -> None:
         self._load = load
-        self.names: dict[str, Any] = {"evaluate": evaluate, "flatten": _flatten}
+        self.names: dict[str, Any] = {"evaluate": evaluate, "flatten": flatten}
 
     def body(self, plan: Plan) -> Iterator[str]:
         yield f"{_slots(range(plan.arguments))} = arguments"
@@ -51,11 +49,17 @@ class _Script:
         yield f"del {_slots(plan.unused_arguments)}"
         for step in plan.steps:
             if isinstance(step, SessionStep):
-                yield f"{_slots(step.writes)} = {self._name(self._load(step))}({_slots(step.reads)}, bindings)"
+                yield from self._session_step(step)
             else:
                 yield from self._torch_step(step)
-            yield f"del {_slots(step.releases)}"
         yield f"return {self._expression(list(plan.outputs))}"
+
+    def _session_step(self, step: SessionStep) -> Iterator[str]:
+        """The list holds the only references to the inputs that no later step reads."""
+        yield f"inputs = {_slots(step.reads)}"
+        yield f"del {_slots(set(step.releases) - set(step.writes))}"
+        yield f"{_slots(step.writes)} = {self._name(self._load(step))}(inputs, bindings)"
+        yield f"del inputs, {_slots(set(step.releases) & set(step.writes))}"
 
     def _torch_step(self, step: TorchStep) -> Iterator[str]:
         arguments = [*map(self._expression, step.args)]
@@ -65,6 +69,7 @@ class _Script:
         yield f"{writes} = flatten({self._name(_CALLERS.get(step.op, step.op))}({', '.join(arguments)}))"
         for reading in step.binds:
             yield f"bindings[{self._name(reading.symbol)}] = {self._name(reading)}.take({writes})"
+        yield f"del {_slots(step.releases)}"
 
     def _expression(self, item: Any) -> str:
         if isinstance(item, Slot):
@@ -88,5 +93,5 @@ def _slots(indices: Iterable[int]) -> str:
     return "[" + ", ".join(f"slot{index}" for index in indices) + "]"
 
 
-def _flatten(result: Any) -> Iterable[Any]:
+def flatten(result: Any) -> Iterable[Any]:
     return (result,) if isinstance(result, torch.Tensor) else leaves(result)

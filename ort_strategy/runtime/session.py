@@ -12,9 +12,7 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.runtime.arena import USE_SHARED_ARENA, share_arena
 from ort_strategy.runtime.exchange import OrtValue, to_ort, to_torch
 from ort_strategy.runtime.ort import bindings, onnxruntime
-from ort_strategy.runtime.providers import CUDA, FATAL_ONLY, CudaProvider, Provider
-from ort_strategy.runtime.target import Target
-from ort_strategy.runtime.threads import share_out
+from ort_strategy.runtime.providers import FATAL_ONLY, Provider
 
 _live: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -23,18 +21,27 @@ class RunError(RuntimeError):
     """An operator failed inside ONNX Runtime."""
 
 
+class AllocationError(RuntimeError):
+    """A kernel was refused memory."""
+
+    def __init__(self, cause: str) -> None:
+        # Batch-size finders look for these words.
+        super().__init__(f"DefaultCPUAllocator: can't allocate memory: {cause}")
+        self.cause = cause
+
+
 class Session:
     """Outputs come from ONNX Runtime's allocator, and return to it when torch lets go of them."""
 
-    def __init__(self, model: bytes, target: Target, threads: int) -> None:
+    def __init__(self, model: bytes, provider: Provider, threads: int) -> None:
         """Raises `UnsupportedError` if ONNX Runtime refuses the model."""
         self.threads = threads
-        provider = CudaProvider(target.device.index, target.tf32) if target.provider == CUDA else Provider()
         flushing = _denormals_are_flushed()
         try:
-            parsed, options = onnx.ModelProto.FromString(model), _options(target)
-            share_out(threads, parsed, options, target.kernels)
-            self._session = provider.load(parsed.SerializeToString(), options)
+            parsed, options = onnx.ModelProto.FromString(model), _options()
+            provider.configure(parsed, options, threads)
+            self._session = bindings.InferenceSession(options, parsed.SerializeToString(), False, False)
+            provider.initialise(self._session)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Its exceptions have no common base.
@@ -43,11 +50,12 @@ class Session:
             # The first session of a process resets this for the calling thread.
             if _denormals_are_flushed() != flushing:
                 torch.set_flush_denormal(flushing)
-        self._run = provider.ordered(self._session.run_with_ortvaluevector)
+        self._run_options = onnxruntime.RunOptions()
+        self._run_options.log_severity_level = FATAL_ONLY
+        self._run = provider.runner(self._session, self._run_options)
         self._inputs = [argument.name for argument in self._session.inputs_meta]
         self._outputs = [argument.name for argument in self._session.outputs_meta]
-        self._devices = [provider.memory] * len(self._outputs)
-        self._run_options = provider.run_options
+        self._devices = [provider.memory()] * len(self._outputs)
         _live.add(self)
 
     def run(self, tensors: Sequence[torch.Tensor], more: Iterable[OrtValue] = ()) -> list[torch.Tensor]:
@@ -63,7 +71,7 @@ class Session:
         return to_torch(fetches)
 
 
-def _options(target: Target) -> onnxruntime.SessionOptions:
+def _options() -> onnxruntime.SessionOptions:
     share_arena()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = FATAL_ONLY
@@ -75,8 +83,6 @@ def _options(target: Target) -> onnxruntime.SessionOptions:
     options.add_session_config_entry(*USE_SHARED_ARENA)
     # Weights are inputs, so there is nothing to pack.
     options.add_session_config_entry("session.disable_prepacking", "1")
-    if target.kernels:
-        options.register_custom_ops_library(str(target.kernels.path))
     return options
 
 
@@ -92,8 +98,7 @@ def _as_torch_would_raise(error: Exception) -> Exception:
     if isinstance(error, torch.OutOfMemoryError):
         return error
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("Failed to allocate", "bad_alloc")):
-        # Batch-size finders look for these words.
-        return RuntimeError(f"DefaultCPUAllocator: can't allocate memory: {_gist(error)}")
+        return AllocationError(_gist(error))
     return RunError(_gist(error))
 
 

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from ort_strategy import ORTModule, register_gradient, register_symbolic, report, symbolic_override, unregister_symbolic
 from ort_strategy.errors import ORTWarning
-from ort_strategy.symbolics import registry
+from ort_strategy.ops import registry
 
 aten = torch.ops.aten
 

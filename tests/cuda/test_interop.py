@@ -11,7 +11,7 @@ import torch
 
 from ort_strategy import UnsupportedError
 from ort_strategy.runtime import providers
-from ort_strategy.runtime.interop import Interop
+from ort_strategy.backends.onnx.interop import Interop
 from ort_strategy.runtime.native import installed_library
 
 EXTENSION = installed_library("cuda_interop")

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from ort_strategy.runtime.interop import Interop
+from ort_strategy.backends.onnx.interop import Interop
 from ort_strategy.runtime.native import installed_library
 
 EXTENSION = installed_library("cuda_interop")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from launching import run_python
 
-from ort_strategy.runtime.interop import Interop
+from ort_strategy.backends.onnx.interop import Interop
 from ort_strategy.runtime.native import installed_library
 from ort_strategy.runtime.ort import onnxruntime
 

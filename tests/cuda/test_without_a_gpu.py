@@ -15,8 +15,7 @@ from ort_strategy.errors import ORTWarning
 from ort_strategy.ir import Node, OnnxOp
 from ort_strategy.runtime import providers, target
 from ort_strategy.runtime.ort import onnxruntime
-from ort_strategy.runtime.target import Target
-from ort_strategy.symbolics import KeptInTorch
+from ort_strategy.ops import KeptInTorch
 
 GPU = torch.device("cuda", 1)
 TANH, TANH_BACKWARD = torch.ops.aten.tanh.default, torch.ops.aten.tanh_backward.default

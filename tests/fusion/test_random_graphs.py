@@ -8,18 +8,19 @@ import sympy
 import torch
 from native_nodes import run_node
 
-from ort_strategy.compiler.fusion import fuse_rows
-from ort_strategy.compiler.scheduling import schedule
+from ort_strategy import Options
+from ort_strategy.backends.cpu.rows import fuse_rows
+from ort_strategy.runtime.native import kernel_library
+from ort_strategy.passes.scheduling import schedule
 from ort_strategy.ir import POINTWISE, REDUCTIONS, Prim, TensorType, numel
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.sizes import evaluate
-from ort_strategy.runtime.target import Target
-from ort_strategy.symbolics import Builder, Tensor
+from ort_strategy.ops import Builder, Tensor
 
-TARGET = Target.of(torch.device("cpu"))
+BACKEND = backend_for(torch.device("cpu"))
 BATCH = sympy.Symbol("batch", integer=True, nonnegative=True)
 
-pytestmark = pytest.mark.skipif(not TARGET.kernels, reason="needs the native kernels")
+pytestmark = pytest.mark.skipif(not kernel_library(), reason="needs the native kernels")
 
 
 class RandomGraph:
@@ -29,7 +30,7 @@ class RandomGraph:
         self.random = random.Random(seed)
         self.bindings = {BATCH: self.random.choice([0, 1, 3, 3, 67])}
         self.generator = torch.Generator().manual_seed(seed)
-        self.g = Builder(TARGET)
+        self.g = Builder(BACKEND)
         self.arguments = []
         self.values = dict([self.input(self.random.choice([(BATCH, 4, 6), (BATCH, 2, 3, 18), (5, BATCH), (34,)]))])
 
@@ -118,7 +119,7 @@ class RandomGraph:
         seed = torch.tensor(self.random.getrandbits(63))
         mask = self.g.primitive(Prim.DROPOUT_MASK, [self.argument(seed, ())], torch.bool, x.shape, p=0.5)
         inputs = [torch.tensor([1, value.numel()]), seed]
-        (kept,) = run_node(TARGET.kernels, "FusedRows", inputs, program="dropout_mask 0 1\nstore %0 1", constants=[0.5])
+        (kept,) = run_node(kernel_library(), "FusedRows", inputs, program="dropout_mask 0 1\nstore %0 1", constants=[0.5])
         return x * mask.to(torch.float32), value * kept.view(value.shape)
 
     def unfused(self, x, value):
@@ -138,5 +139,5 @@ def test_fusion_keeps_every_value(seed):
     fuse_rows(g)
     g.graph.check()
     assert not [node for node in g.graph.nodes if node.op in POINTWISE | REDUCTIONS]
-    results = Executor(schedule(g.graph, TARGET)).run(sample.arguments, sample.bindings)
+    results = Executor(schedule(g.graph, BACKEND), Options()).run(sample.arguments, sample.bindings)
     torch.testing.assert_close(results, [sample.values[x] for x in chosen], rtol=0, atol=0)

@@ -6,7 +6,7 @@ from kernel_use import Calls, leaf, matches_eager, results_and_gradients
 from torch.utils.flop_counter import FlopCounterMode
 
 from ort_strategy import Options, ORTModule
-from ort_strategy.compiler.rewrites.selections import select_early
+from ort_strategy.passes.selections import select_early
 
 BATCH, LENGTH, WIDTH = 3, 5, 7
 

@@ -7,7 +7,7 @@ import torch
 
 from ort_strategy.compiler.capture.operators import is_composite
 from ort_strategy.compiler.pipeline import decompositions
-from ort_strategy.symbolics import symbolic_for
+from ort_strategy.ops import symbolic_for
 
 aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from ort_strategy.compiler import pipeline
 from ort_strategy.compiler.cache import key
 from ort_strategy.compiler.capture import aot
 from ort_strategy.ledger import PROCESS
-from ort_strategy.symbolics import registry
+from ort_strategy.ops import registry
 
 aten = torch.ops.aten
 

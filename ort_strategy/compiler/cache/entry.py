@@ -23,8 +23,8 @@ from ort_strategy.compiler.capture.assumptions import (
     restart_with_constant,
 )
 from ort_strategy.errors import ORTWarning
+from ort_strategy.ops.backend import Backend
 from ort_strategy.options import Options
-from ort_strategy.runtime.target import Target
 
 T = TypeVar("T")
 
@@ -42,19 +42,21 @@ class _Restart:
 class Entry:
     """Without a key, it finds nothing and stores nothing."""
 
-    def __init__(self, options: Options, target: Target) -> None:
-        self._options, self._target = options, target
+    def __init__(self, options: Options, backend: Backend) -> None:
+        self._options, self._backend = options, backend
         self._key: str | None = None
         self._facts: list[sympy.Basic] = []
         """What tracing assumed beyond the key. Graphs that differ in this are variants of one key."""
 
     def find_or_trace(self, module: fx.GraphModule, inputs: Sequence[Any], trace: Callable[[], T]) -> tuple[T, bool]:
         """What `trace` gives, and whether it was spared. Either way Dynamo learns what it has to guard."""
+        if self._options.save_ir:  # A hit would skip the passes that the user wants to see.
+            return trace(), False
         with self._or_uncached():
             self._folder = Folder.at(self._options.cache_dir)
             self._registrations = registrations()
             assumptions = Assumptions()
-            self._key = key_of(module, inputs, assumptions, self._options, self._target)
+            self._key = key_of(module, inputs, assumptions, self._options, self._backend)
         if self._key is None:
             return trace(), False
 

@@ -18,13 +18,13 @@ import ort_strategy
 from ort_strategy.compiler.cache.fingerprint import fingerprint
 from ort_strategy.compiler.capture import identity
 from ort_strategy.compiler.capture.assumptions import Assumptions
+from ort_strategy.ops.backend import Backend
+from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.runtime.ort import onnxruntime
-from ort_strategy.runtime.target import Target
-from ort_strategy.symbolics.registry import user_gradients, user_symbolics
 
 # These act before a graph exists, or when a plan is loaded.
-_OPTIONS_OUTSIDE_PLANS = {"capture", "exclude", "skip_check", "strict", "save_onnx", "cache_dir"}
+_OPTIONS_OUTSIDE_PLANS = {"capture", "exclude", "skip_check", "strict", "save_onnx", "cache_dir", "cuda_graphs"}
 
 
 def _installation() -> Iterable[Any]:
@@ -50,9 +50,9 @@ def registrations() -> str:
 
 
 def key_of(
-    module: fx.GraphModule, inputs: Sequence[Any], assumptions: Assumptions, options: Options, target: Target
+    module: fx.GraphModule, inputs: Sequence[Any], assumptions: Assumptions, options: Options, backend: Backend
 ) -> str:
     """Raises if there is any doubt that the key would cover everything."""
     chosen = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _OPTIONS_OUTSIDE_PLANS}
     traced = identity.describe_settings(), identity.describe_graph(module), identity.describe_inputs(module, inputs)
-    return fingerprint([_INSTALLATION, target, chosen, registrations(), traced, assumptions.describe()])
+    return fingerprint([_INSTALLATION, backend, chosen, registrations(), traced, assumptions.describe()])

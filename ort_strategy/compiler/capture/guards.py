@@ -19,8 +19,8 @@ from torch._guards import Guard, Source
 
 from ort_strategy.compiler.capture import bridges
 from ort_strategy.compiler.capture.modules import owner_of
+from ort_strategy.ops import registry
 from ort_strategy.options import SkipCheck
-from ort_strategy.symbolics import registry
 
 REGISTRATION = "a symbolic, gradient or bridge was registered"
 GLOBAL_SETTING = "a global setting of torch changed"

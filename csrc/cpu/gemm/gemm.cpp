@@ -1,0 +1,228 @@
+// A block of the right operand is packed to stay in the L2 cache, and a few rows of the left one sweep across it.
+#include "cpu/gemm/gemm.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <thread>
+
+#include "cpu/gemm/gemm_tile.h"
+
+namespace ort_strategy {
+namespace {
+
+// Each block of the depth is summed from zero, which also keeps long sums accurate.
+constexpr int64_t kMostDepth = 384;
+constexpr int64_t kRowsPerBand = 8 * kTileRows;
+
+int64_t l2_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+#endif
+  return 512 << 10;
+}
+
+// A block of the right operand: where it starts, and the size of its product with the left one.
+struct Block {
+  int64_t first_depth, first_column;
+  ProductSize size;
+};
+
+// Cuts the right operand into blocks, numbered down the depth first.
+class Blocks {
+ public:
+  explicit Blocks(ProductSize size, bool narrow = false) : size_(size) {
+    static const int64_t floats = std::clamp<int64_t>(l2_cache_bytes() / 2, 128 << 10, 768 << 10) / sizeof(float);
+    depth_ = even_block(size.depth, kMostDepth, kLanes);
+    const int64_t panels = narrow ? 3 : floats / depth_ / kTileColumns;
+    columns_ = even_block(size.columns, panels * kTileColumns, kTileColumns);
+  }
+
+  int64_t count() const { return down() * ceil_div(size_.columns, columns_); }
+
+  // None is larger than the first.
+  Block operator[](int64_t index) const {
+    const int64_t depth = index % down() * depth_, column = index / down() * columns_;
+    return {
+        depth, column, {size_.rows, std::min(columns_, size_.columns - column), std::min(depth_, size_.depth - depth)}};
+  }
+
+ private:
+  int64_t down() const { return ceil_div(size_.depth, depth_); }
+
+  ProductSize size_;
+  int64_t depth_, columns_;
+};
+
+Result part_for(const Block& block, Result result) {
+  return result.from(0, block.first_column).accumulating(block.first_depth > 0);
+}
+
+// Multiplies up to kTileRows rows of `a` by a block of `b`.
+[[gnu::flatten]] void multiply_strip(int64_t height, Matrix a, const PackedMatrix& b, const Block& block, Result result,
+                                     Lookahead& next_a, Lookahead& next_b) {
+  Strip strip;
+  strip.a_step = a.columns.stride;
+  strip.depth = block.size.depth;
+  for (int64_t i = 0; i < height; ++i) {
+    strip.a[i] = a.row(i);
+    strip.addend[i] = result.addend_row(i);
+    strip.result[i] = result.row(i);
+  }
+  int64_t column = 0;
+  // Whole tiles are inlined, which matters to a shallow product.
+  for (; height == kTileRows && column + kTileColumns <= block.size.columns; column += kTileColumns) {
+    const float* panel = b.panel(block.first_column + column) + block.first_depth * kTileColumns;
+    multiply_tile<kTileRows, kTileVectors>(strip, panel, kTileColumns, column, kLanes,
+                                           next_a.finished() ? next_b : next_a);
+  }
+  for (; column < block.size.columns; column += kTileColumns) {
+    const int64_t width = std::min<int64_t>(kTileColumns, block.size.columns - column),
+                  vectors = ceil_div(width, kLanes);
+    const int64_t b_step = b.panel_width(block.first_column + column);
+    tile_kernel(height, vectors)(strip, b.panel(block.first_column + column) + block.first_depth * b_step, b_step,
+                                 column, width - (vectors - 1) * kLanes, next_a.finished() ? next_b : next_a);
+  }
+}
+
+// Whether there is nothing to multiply, in which case the result is already written.
+bool finish_if_empty(ProductSize size, Result result) {
+  if (size.rows == 0 || size.columns == 0) return true;
+  if (size.depth > 0) return false;
+  for (int64_t row = 0; row < size.rows; ++row) {
+    const float* addend = result.addend_row(row);
+    for (int64_t column = 0; column < size.columns; ++column) result.row(row)[column] = addend ? addend[column] : 0;
+  }
+  return true;
+}
+
+// A part of a product, worked off one band of rows and one block at a time. It is meant for one thread, but another
+// that has run out of work may join in: cores that are shared or wake late seldom finish together.
+class Part {
+ public:
+  Part(ProductSize size, Matrix a, Matrix b, Result result)
+      : a_(a),
+        b_(b),
+        result_(result),
+        // A few rows are soon through a block. Narrow ones leave them less to wait for, and less to fetch again.
+        blocks_(size, size.rows <= 2 * kRowsPerBand && a.columns.contiguous()),
+        bands_(ceil_div(size.rows, kRowsPerBand)),
+        blocks_done_(bands_) {
+    std::uninitialized_value_construct_n(blocks_done_.data(), bands_);
+  }
+
+  void work() {
+    const int64_t turns = blocks_.count() * bands_;
+    if (next_turn_ >= turns) return;
+    const ProductSize largest = blocks_[0].size;
+    PackedMatrix packed_b(largest.depth, largest.columns);
+    const Scratch<float> packed_a(a_.columns.contiguous() ? 0 : kRowsPerBand / kTileRows * panel_stride(largest.depth));
+
+    for (int64_t turn = next_turn_++; turn < turns;) {
+      const int64_t index = turn / bands_;
+      const Block block = blocks_[index];
+      packed_b.pack(b_.from(block.first_depth, block.first_column), block.size.depth, block.size.columns);
+      Lookahead next_b = lookahead_of(index + 1);
+      for (; turn / bands_ == index; turn = next_turn_++) {
+        // The blocks of a band are added up in order, whichever threads compute them.
+        std::atomic<int64_t>& done = blocks_done_[turn % bands_];
+        while (done.load(std::memory_order_acquire) < index) std::this_thread::yield();
+        multiply_band(turn % bands_ * kRowsPerBand, block, packed_a.data(), packed_b, next_b);
+        done.store(index + 1, std::memory_order_release);
+      }
+    }
+  }
+
+ private:
+  // An odd number of cache lines.
+  static int64_t panel_stride(int64_t depth) { return round_up(depth * kTileRows, 32) + 16; }
+
+  Lookahead lookahead_of(int64_t index) const {
+    if (index == blocks_.count()) return {};
+    const Block block = blocks_[index];
+    return {b_.from(block.first_depth, block.first_column), block.size.depth, block.size.columns};
+  }
+
+  // Contiguous rows of `a` are read in place, and `panels` is null. Others are packed there.
+  void multiply_band(int64_t top, const Block& block, float* panels, const PackedMatrix& b, Lookahead& next_b) const {
+    const int64_t depth = block.size.depth, stride = panel_stride(depth), step = panels ? kRowsPerBand : kTileRows;
+    const Result target = part_for(block, result_);
+    for (int64_t first = top; first < std::min(top + kRowsPerBand, block.size.rows); first += step) {
+      const Matrix rows = a_.from(first, block.first_depth);
+      const int64_t count = std::min(step, block.size.rows - first);
+      const int64_t following = std::min(step, block.size.rows - first - count);
+      Lookahead next_a = following > 0 ? Lookahead(rows.from(count, 0), following, depth) : Lookahead();
+      if (panels) pack_narrow_panels(rows.transposed(), depth, count, panels, stride);
+      for (int64_t row = 0; row < count; row += kTileRows) {
+        const Matrix strip = panels ? Matrix{panels + row / kTileRows * stride, {1}, {kTileRows}} : rows;
+        multiply_strip(std::min<int64_t>(kTileRows, count - row), strip, b, {0, 0, block.size},
+                       target.from(first + row, 0), next_a, next_b);
+      }
+    }
+  }
+
+  const Matrix a_, b_;
+  const Result result_;
+  const Blocks blocks_;
+  const int64_t bands_;
+  const Scratch<std::atomic<int64_t>> blocks_done_;  // For each band.
+  std::atomic<int64_t> next_turn_ = 0;
+};
+
+// Each thread reads its own rows of the left operand and packs its own columns of the right one. This picks the split
+// whose largest part is finished first.
+ProductSize choose_part_size(ProductSize size, int64_t threads, bool packs_a) {
+  // Handling one element of an operand takes as long as this many multiply-adds.
+  const int64_t b_cost = 16, a_cost = packs_a ? 64 : 4;
+  ProductSize best = size;
+  int64_t best_time = INT64_MAX;
+  for (int64_t across = 1; across <= threads; ++across) {
+    const int64_t rows = round_up(ceil_div(size.rows, threads / across), kTileRows);
+    const int64_t columns = round_up(ceil_div(size.columns, across), kTileColumns);
+    const int64_t time = rows * columns + b_cost * columns + a_cost * rows;
+    if (time < best_time) {
+      best_time = time;
+      best = {rows, columns, size.depth};
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result) {
+  if (finish_if_empty(size, result)) return;
+  const Blocks blocks(size);
+  Lookahead nothing;
+  for (int64_t index = 0, count = blocks.count(); index < count; ++index) {
+    const Block block = blocks[index];
+    const Result target = part_for(block, result);
+    for (int64_t row = 0; row < size.rows; row += kTileRows) {
+      multiply_strip(std::min<int64_t>(kTileRows, size.rows - row), a.from(row, block.first_depth), b, block,
+                     target.from(row, 0), nothing, nothing);
+    }
+  }
+}
+
+void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result) {
+  if (finish_if_empty(size, result)) return;
+  threads = threads.for_work(size.work());
+  if (threads.count() == 1) return Part(size, a, b, result).work();
+
+  const ProductSize most = choose_part_size(size, threads.count(), !a.columns.contiguous());
+  std::deque<Part> parts;
+  for (int64_t row = 0; row < size.rows; row += most.rows) {
+    for (int64_t column = 0; column < size.columns; column += most.columns) {
+      const ProductSize part{std::min(most.rows, size.rows - row), std::min(most.columns, size.columns - column),
+                             size.depth};
+      parts.emplace_back(part, a.from(row, 0), b.from(0, column), result.from(row, column));
+    }
+  }
+  threads.for_each(std::ssize(parts), [&](int64_t own) {
+    for (size_t i = 0; i < parts.size(); ++i) parts[(own + i) % parts.size()].work();
+  });
+}
+
+}  // namespace ort_strategy

@@ -1,0 +1,34 @@
+#include "cuda/interop/symbols.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace ort_strategy::cuda {
+
+Symbols find_symbols(const char* library) {
+  // Never closed: blocks are released through these functions until the process ends.
+  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  if (!handle) throw std::runtime_error(std::string(library) + " is not loaded");
+
+  const auto find = [&]<class Function>(Function*& function, const char* name) {
+    function = reinterpret_cast<Function*>(dlsym(handle, name));
+    if (!function) throw std::runtime_error(std::string(library) + " lacks " + name);
+  };
+  Symbols symbols;
+#define FIND(name) find(symbols.name, #name)
+  FIND(aoti_torch_cuda_caching_allocator_raw_alloc);
+  FIND(aoti_torch_cuda_caching_allocator_raw_delete);
+  FIND(aoti_torch_get_current_cuda_stream);
+  FIND(cudaEventCreateWithFlags);
+  FIND(cudaEventDestroy);
+  FIND(cudaEventRecord);
+  FIND(cudaStreamWaitEvent);
+  FIND(cudaStreamSynchronize);
+  FIND(cudaGetErrorString);
+#undef FIND
+  return symbols;
+}
+
+}  // namespace ort_strategy::cuda

@@ -1,0 +1,1 @@
+"""The Aten node, by which a session on any device calls one of torch's operators. csrc/torch is its other half."""

@@ -1,0 +1,76 @@
+"""The CPU with the package's native kernels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ort_strategy.backends.cpu import attention, convolution, embeddings, pooling, projected_loss, recomputed_images
+from ort_strategy.backends.cpu.products import use_native_products
+from ort_strategy.backends.cpu.rows import fuse_rows
+from ort_strategy.backends.cpu.stored_images import save_channels_last
+from ort_strategy.backends.cpu.symbolics import native, tuned
+from ort_strategy.backends.cpu.threads import KernelProvider
+from ort_strategy.backends.onnx import OnnxBackend
+from ort_strategy.compiler.capture.operators import is_view
+from ort_strategy.ir import Node, values_in
+from ort_strategy.ops.backend import Passes, Substitute
+from ort_strategy.ops.onnx_types import ONNX_DTYPES
+from ort_strategy.passes.cross_entropy import cross_entropy
+
+__all__ = ["CpuBackend", "KernelProvider", "convolution", "pooling"]
+
+aten = torch.ops.aten
+
+_PORTABLE = Passes(
+    joint=[projected_loss.drop_logits],
+    backward=[projected_loss.fuse_logit_gradients],
+    lowered=[embeddings.fold_addends, fuse_rows],
+)
+_TUNED = Passes(
+    joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_batch_norms],
+    partitioned=[save_channels_last],
+    backward=_PORTABLE.backward,
+    lowered=[use_native_products, *_PORTABLE.lowered],
+)
+_TUNED_SYMBOLICS = native | tuned
+
+
+@dataclass(frozen=True)
+class CpuBackend(OnnxBackend):
+    """What the native kernels do not take goes to stock operators."""
+
+    provider: KernelProvider
+    fuses = True
+
+    @property
+    def substitutes(self) -> Mapping[Any, Substitute]:
+        return {
+            aten.cross_entropy_loss.default: cross_entropy,
+            aten.scaled_dot_product_attention.default: attention.attention,
+            **super().substitutes,
+        }
+
+    @property
+    def symbolics(self) -> Mapping[Any, Any]:
+        return _TUNED_SYMBOLICS if self._is_tuned else native
+
+    @property
+    def passes(self) -> Passes:
+        return _TUNED if self._is_tuned else _PORTABLE
+
+    def calls_in_session(self, node: Node) -> bool:
+        """The Aten kernel lends torch the session's memory, and copies the results into it."""
+        results = values_in(node.outputs)
+        types = [value.type for value in [*node.inputs, *results]]
+        if not (node.inputs and results and hasattr(node.op, "overloadpacket")) or is_view(node.op):
+            return False
+        # An operator from outside ATen gets contiguous copies, and may count on the strides that it was traced with.
+        has_any_strides = node.op.namespace == "aten" or all(x.dense and x.order is None for x in types)
+        return has_any_strides and all(x.dtype in ONNX_DTYPES and x.device == self.device for x in types)
+
+    @property
+    def _is_tuned(self) -> bool:
+        """For the other CPUs, ONNX Runtime has products and torch has convolutions that are tuned for each."""
+        return self.provider.kernels.isa != "portable"

@@ -1,0 +1,53 @@
+"""Spares a convolutional net the activations that its backward can do without."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ort_strategy.backends.cpu.images import has_image_kernels
+from ort_strategy.ir import Graph, Node, Value, values_in
+from ort_strategy.ops.batch_norm import NORMALISE
+from ort_strategy.ops.kept import POOLING_GRADIENTS
+from ort_strategy.ops.registry import user_symbolics
+from ort_strategy.passes.partition import is_only_fused, is_pointwise
+
+aten = torch.ops.aten
+
+
+def forget_pooled_inputs(graph: Graph) -> None:
+    """The gradient of pooling takes the input only for its shape."""
+
+    def rule(node: Node) -> None:
+        if node.op in POOLING_GRADIENTS and has_image_kernels(node.output.type.dtype):
+            grad, x, *rest = node.args
+            like = replace(x.type, order=None, dense=True)
+            settings = {"dtype": like.dtype, "device": like.device}
+            blank = graph.add(aten.full.default, [list(like.shape), 0], [like], node.origin, **settings).output
+            node.args = (grad, blank, *rest)
+
+    graph.rewrite(rule)
+
+
+def repeat_batch_norms(graph: Graph) -> None:
+    """Backward has a batch norm's input and moments anyway. From them it gets the result, and its activation."""
+
+    def split(node: Node) -> Sequence[Any] | None:
+        if node.op is not aten._native_batch_norm_legit_functional.default or node.op in user_symbolics():
+            return None
+        x, weight, bias, _running_mean, _running_var, training, *_ = node.args
+        y, mean, scale, *_ = node.outputs
+        if not training or mean.type.dtype != torch.float32 or not has_image_kernels(x.type.dtype):
+            return None
+        graph.nodes.append(node)
+        return graph.add(NORMALISE, [x, weight, bias, mean, scale], [y.type], node.origin).output, *node.outputs[1:]
+
+    graph.rewrite(split)
+    users = graph.users()
+    repeated: set[Value] = set()
+    for node in graph.nodes:
+        follows = is_pointwise(node) and not node.origin.backward and node.inputs and repeated.issuperset(node.inputs)
+        if (node.op is NORMALISE or follows) and all(is_only_fused(y, users) for y in values_in(node.outputs)):
+            node.origin = replace(node.origin, checkpointed=True)
+            repeated.update(values_in(node.outputs))

@@ -1,0 +1,66 @@
+"""Decides whose threads a session works on.
+
+Torch's OpenMP workers spin for milliseconds after each of its operators, and would take the cores from a second pool.
+Kernels that run on those very workers need no hand-over, and find them awake.
+"""
+
+import ctypes
+import functools
+import os
+from dataclasses import dataclass
+
+import onnx
+import torch
+
+from ort_strategy.backends.aten.calls import connect_to_torch
+from ort_strategy.ir import NATIVE_DOMAIN
+from ort_strategy.runtime.native import KernelLibrary
+from ort_strategy.runtime.ort import onnxruntime
+from ort_strategy.runtime.providers import Provider
+
+# These keep ONNX Runtime's own pool busy for most of a run, so there the kernels join that pool instead.
+_HEAVY = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+
+
+@dataclass(frozen=True)
+class KernelProvider(Provider):
+    """The CPU provider with the native kernels."""
+
+    kernels: KernelLibrary
+
+    def configure(self, model: onnx.ModelProto, options: onnxruntime.SessionOptions, threads: int) -> None:
+        super().configure(model, options, threads)
+        options.register_custom_ops_library(str(self.kernels.path))
+        if any(node.op_type == "Aten" for node in model.graph.node):
+            connect_to_torch(self.kernels.path)
+        _share_out(threads, model, options, self.kernels)
+
+
+def _share_out(
+    threads: int, model: onnx.ModelProto, options: onnxruntime.SessionOptions, kernels: KernelLibrary
+) -> None:
+    native = [node for node in model.graph.node if node.domain == NATIVE_DOMAIN]
+    stock = [node for node in model.graph.node if node.domain != NATIVE_DOMAIN]
+    is_heavy = any(node.domain or node.op_type in _HEAVY for node in stock)
+    on_torch_threads = bool(native and not is_heavy and _lend_team(kernels))
+
+    options.intra_op_num_threads = 1 if on_torch_threads and not stock else threads
+    if on_torch_threads:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # ONNX Runtime lends a kernel its threads, but does not say how many there are.
+    settings = {"threads": threads, "on_torch_threads": int(on_torch_threads)}
+    for node in native:
+        node.attribute.extend(onnx.helper.make_attribute(*setting) for setting in settings.items())
+
+
+@functools.cache
+def _lend_team(kernels: KernelLibrary) -> bool:
+    # A search from torch's library finds the OpenMP runtime that torch uses, of the several that may be loaded.
+    start_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start_team is None:
+        return False
+    lend = ctypes.CDLL(str(kernels.path)).ort_strategy_lend_team
+    lend(start_team)
+    # OpenMP would wait in a forked child for workers that only the parent has.
+    os.register_at_fork(after_in_child=lambda: lend(None))
+    return True

@@ -1,1 +1,0 @@
-"""Changes to ATen graphs that keep their results. `pipeline.py` lists them in order."""

@@ -1,0 +1,130 @@
+"""Splits a joint graph into forward and backward, choosing which values to save and which to compute again."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from ort_strategy.compiler.capture.aot import Signature
+from ort_strategy.compiler.capture.operators import has_tag, is_view
+from ort_strategy.ir import Graph, Node, Value, values_in
+from ort_strategy.ir.graph import substitute
+from ort_strategy.ops.random import DROPOUT_MASK
+from ort_strategy.passes.budget import within_budget
+
+aten = torch.ops.aten
+
+_MADE_FROM_NOTHING = {DROPOUT_MASK, aten.full.default, aten.scalar_tensor.default}
+_FUSIBLE = {aten._to_copy.default, aten.sum.dim_IntList}
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A backward graph. Its inputs are the saved values, then the gradients of the differentiable results."""
+
+    graph: Graph
+    saved: int
+    activations: tuple[int, ...]
+    """The positions of the saved values that forward computed, as against those it was given."""
+
+
+def partition(joint: Graph, signature: Signature, fuses: bool, budget: float) -> tuple[Graph, Backward]:
+    """The forward graph returns the results, then the saved values.
+
+    `fuses` says that pointwise work is near free. `budget` is the share of the activations to keep.
+    """
+    arguments, tangents = joint.inputs[: signature.arguments], joint.inputs[signature.arguments :]
+    results, gradients = joint.outputs[: signature.results], joint.outputs[signature.results :]
+    forward = [node for node in joint.nodes if not node.origin.backward]
+    backward = [node for node in joint.nodes if node.origin.backward]
+
+    available = set(values_in([arguments, [node.outputs for node in forward]]))
+    needed = available.intersection([*(value for node in backward for value in node.inputs), *values_in(gradients)])
+    kept = _past_repeated_nodes(needed, forward)
+    if fuses and tangents:
+        kept.update(node.args[0] for node in forward if node.op is DROPOUT_MASK)  # A seed stands for a whole mask.
+        kept -= _cheap_to_derive(kept, joint, forward)
+    if budget < 1:
+        kept = within_budget(kept, forward, results, budget)
+    saved = [value for value in values_in([arguments, [node.outputs for node in forward]]) if value in kept]
+
+    forward_graph = Graph.extract(arguments, forward, [*results, *saved])
+    _copy_mutated_arguments(forward_graph, signature)
+    forward_graph.prune()
+    nodes = _with_recomputation(backward, gradients, forward, kept)
+    activations = tuple(position for position, value in enumerate(saved) if value.node)
+    return forward_graph, Backward(Graph.extract([*saved, *tangents], nodes, gradients), len(saved), activations)
+
+
+def _is_always_repeated(node: Node) -> bool:
+    return not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING or node.origin.checkpointed)
+
+
+def _past_repeated_nodes(needed: Collection[Value], forward: list[Node]) -> set[Value]:
+    """What to keep so that `needed` can be had, if views and checkpointed regions run again."""
+    kept = set(needed)
+    for node in reversed(forward):
+        if _is_always_repeated(node) and not kept.isdisjoint(values_in(node.outputs)):
+            kept.difference_update(values_in(node.outputs))
+            kept.update(node.inputs)
+    return kept
+
+
+def is_pointwise(node: Node) -> bool:
+    return not node.ordered and (has_tag(node.op, torch.Tag.pointwise) or node.op in _FUSIBLE)
+
+
+def is_only_fused(value: Value, users: Mapping[Value, list[Node]]) -> bool:
+    """Whether backward uses `value` only pointwise."""
+    return all(
+        all(is_only_fused(view, users) for view in values_in(user.outputs))
+        if is_view(user.op)
+        else not user.origin.backward or is_pointwise(user)
+        for user in users[value]
+    )
+
+
+def _cheap_to_derive(kept: set[Value], joint: Graph, forward: list[Node]) -> set[Value]:
+    """Kept values that follow pointwise from other kept ones, and that backward only uses pointwise.
+
+    Computing them again happens inside a fused kernel, which is quicker than writing and reading them.
+    """
+    users = joint.users()
+    derivable, dropped = set(kept), set[Value]()
+    for node in forward:
+        is_cheap = is_pointwise(node) and node.op is not aten.sum.dim_IntList
+        is_free = not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING)
+        if (is_cheap or is_free) and derivable.issuperset(node.inputs):
+            derivable.update(values_in(node.outputs))
+            dropped.update(value for value in values_in(node.outputs) if value in kept and is_only_fused(value, users))
+    return dropped
+
+
+def _with_recomputation(
+    backward: list[Node], gradients: list[Value], forward: list[Node], kept: set[Value]
+) -> list[Node]:
+    """The backward nodes, each preceded by the forward nodes that it is first to need again."""
+    pending = {node: position for position, node in enumerate(forward)}
+
+    def missing(values: list[Value]) -> list[Node]:
+        found: dict[Node, int] = {}
+        while values:
+            value = values.pop()
+            if value not in kept and value.node in pending:
+                assert value.node is not None
+                found[value.node] = pending.pop(value.node)
+                values += value.node.inputs
+        return sorted(found, key=found.__getitem__)
+
+    return [step for node in backward for step in [*missing(node.inputs), node]] + missing(values_in(gradients))
+
+
+def _copy_mutated_arguments(forward: Graph, signature: Signature) -> None:
+    """An argument that is changed in place no longer holds the value that backward needs."""
+    saved = forward.outputs[signature.results :]
+    for argument in (forward.inputs[position] for position in signature.mutated):
+        if argument in saved:
+            origin = replace(forward.nodes[-1].origin, op=str(aten.clone.default))
+            copy = forward.add(aten.clone.default, [argument], [replace(argument.type, dense=True)], origin).output
+            saved = substitute(saved, {argument: copy})
+    forward.outputs[signature.results :] = saved

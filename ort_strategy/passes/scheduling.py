@@ -1,0 +1,117 @@
+"""Groups a lowered graph into as few sessions as it allows, and writes the plan."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, map_arguments, values_in
+from ort_strategy.ops.backend import Backend, Emitter
+from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
+from ort_strategy.runtime.sizes import readings
+
+# Some sessions hold their inputs until they end. Cutting once this many activations are spent, about one transformer
+# layer's worth, frees memory through backward nearly as eager does.
+_SPENT_ACTIVATIONS_PER_SESSION = 12
+
+
+def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = ()) -> Plan:
+    """`activations` are the inputs that nothing but this plan keeps alive."""
+    nodes = [node for node in graph.nodes if node.op not in VIEWS and node.op not in SOURCES]
+    groups = list(_groups(nodes, backend, set(activations)))
+    slots = _Slots(graph.inputs)
+    last_reader = {value: index for index, group in enumerate(groups) for node in group for value in _reads(node)}
+    last_reader.update(dict.fromkeys(values_in(graph.outputs), len(groups)))
+
+    steps: list[SessionStep | TorchStep] = []
+    for index, group in enumerate(groups):
+        if emitter := backend.emitter_for(group[0]):
+            results = [
+                value for node in group for value in values_in(node.outputs) if last_reader.get(value, index) > index
+            ]
+            model, inputs = emitter.emit(group, results)
+            steps.append(SessionStep(model, slots.of(inputs), slots.assign(results)))
+        else:
+            (node,) = group
+            args, kwargs = slots.refer((node.args, node.kwargs))
+            binds = tuple(readings(node.outputs)[symbol] for symbol in node.binds)
+            steps.append(TorchStep(node.op, args, kwargs, slots.of(node.inputs), slots.assign(node.outputs), binds))
+
+    live = set(slots.of(values_in(graph.outputs)))
+    for index, step in reversed(list(enumerate(steps))):
+        steps[index] = replace(step, releases=tuple({*step.reads, *step.writes} - live))
+        live.update(step.reads)
+    unused = tuple(index for index in range(len(graph.inputs)) if index not in live)
+    return Plan(backend.device, len(graph.inputs), unused, tuple(steps), tuple(slots.refer(graph.outputs)))
+
+
+def _reads(node: Node) -> list[Value]:
+    """A session repeats the views it needs, so what it reads is their bases."""
+    return [layout_of(value).base for value in node.inputs]
+
+
+def _groups(nodes: list[Node], backend: Backend, activations: set[Value]) -> Iterator[list[Node]]:
+    """Sessions and single torch nodes, in an order that they can run in.
+
+    Session nodes keep their order. A torch node goes before the open session if it can, and otherwise waits
+    behind it until a session node needs it.
+    """
+    last_reader = {value: node for node in nodes for value in _reads(node) if value in activations}
+    session: list[Node] = []
+    waiting: list[Node] = []
+    in_session: set[Node | None] = set()
+    in_waiting: set[Node | None] = set()
+    spent = 0
+    current: Emitter | None = None
+
+    def close() -> Iterator[list[Node]]:
+        nonlocal session, spent
+        yield from filter(None, [session, *([node] for node in waiting)])
+        session, spent = [], 0
+        for collection in (waiting, in_session, in_waiting):
+            collection.clear()
+
+    for node in nodes:
+        reads = _reads(node)
+        producers = {value.node for value in reads}
+        if emitter := backend.emitter_for(node):
+            holds_too_much = emitter.holds_inputs and spent >= _SPENT_ACTIVATIONS_PER_SESSION
+            if emitter != current or producers & in_waiting or holds_too_much or _follows_any(node, waiting):
+                yield from close()
+            current = emitter
+            session.append(node)
+            in_session.add(node)
+            spent += sum(last_reader.get(value) is node for value in set(reads))
+        elif producers & in_session or producers & in_waiting or _follows_any(node, session, waiting):
+            waiting.append(node)
+            in_waiting.add(node)
+            if node.binds:
+                yield from close()
+        else:
+            yield [node]
+    yield from close()
+
+
+def _follows_any(node: Node, *groups: list[Node]) -> bool:
+    """Whether `node` has an effect that must come after one of theirs."""
+    return node.ordered and any(other.ordered for group in groups for other in group)
+
+
+class _Slots:
+    def __init__(self, inputs: list[Any]) -> None:
+        self.count = 0
+        self._indices: dict[Value, int] = {}
+        self.assign(inputs)
+
+    def assign(self, items: Collection[Any]) -> tuple[int, ...]:
+        indices = tuple(range(self.count, self.count + len(items)))
+        self._indices.update(
+            (item, index) for item, index in zip(items, indices, strict=True) if isinstance(item, Value)
+        )
+        self.count += len(items)
+        return indices
+
+    def of(self, values: Collection[Value]) -> tuple[int, ...]:
+        return tuple(self._indices[value] for value in values)
+
+    def refer(self, arguments: Any) -> Any:
+        return map_arguments(lambda item: Slot(self._indices[item]) if isinstance(item, Value) else item, arguments)
