@@ -10,13 +10,13 @@ import pytest
 import torch
 from capture_kit import Net, Pair, compiled, mlp, products_in_torch, step, wrapped
 from torch import nn
-from torch._C._dynamo.eval_frame import set_eval_frame_isolate_recompiles_id
 
 from ort_strategy import ORTModule, SkipCheck, UnsupportedError, report
 from ort_strategy.compiler import exporting
 from ort_strategy.compiler.capture import buckets
 from ort_strategy.compiler.capture.frames import FrameConverter
 from ort_strategy.errors import ORTWarning
+from ort_strategy.torch_compat.graph_cache import HAS_BUCKETS, select_bucket
 
 either_entry = pytest.mark.parametrize("wrap", [wrapped, compiled])
 
@@ -351,9 +351,10 @@ def test_two_threads_share_one_export(called_by_two_threads):
     assert called_by_two_threads.report.exports == 1
 
 
+@pytest.mark.skipif(not HAS_BUCKETS, reason="Dynamo has no buckets before torch 2.13")
 def test_a_call_that_ends_leaves_dynamos_bucket_to_a_later_one():
     def current():
-        set_eval_frame_isolate_recompiles_id(bucket := set_eval_frame_isolate_recompiles_id(-1))
+        select_bucket(bucket := select_bucket(-1))
         return bucket
 
     first, second, third = buckets.select(5), buckets.select(6), buckets.select(7)

@@ -13,11 +13,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars, aot_stage1_graph_capture
-from torch._functorch._aot_autograd.runtime_wrappers import (
-    RuntimeWrapper,
-    mark_dynamo_propagated_dynamic_indices,
-    post_compile,
-)
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, ViewAndMutationMeta
 
 from ort_strategy.compiler.capture.checkpoints import recomputes_a_change
@@ -26,6 +22,8 @@ from ort_strategy.compiler.capture.operators import overriding
 from ort_strategy.compiler.capture.shortcuts import quick_tracing
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
+from ort_strategy.torch_compat.aot import prepare_module
+from ort_strategy.torch_compat.shapes import mark_symbolic
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
@@ -97,7 +95,7 @@ class Convention:
                 return wrapped(list(arguments))
             results = pure(list(arguments))
             for position, dims in varying:  # The next graph then takes these sizes as symbols at once.
-                mark_dynamo_propagated_dynamic_indices(results[position], dims)
+                mark_symbolic(results[position], dims)
             return results
 
         return direct
@@ -154,8 +152,8 @@ def trace(
 def _differentiate(
     stack: contextlib.ExitStack, module: fx.GraphModule, example_inputs: Sequence[Any], decompositions: dict[Any, Any]
 ) -> tuple[AOTState, Any]:
-    function, held, _, _, inputs, descriptions, aot_config, fake_mode, shape_env, *_ = (
-        aot_autograd.prepare_aot_module_simplified(module, example_inputs, None, decompositions, False, False, False)
+    function, held, _, _, inputs, descriptions, aot_config, fake_mode, shape_env, *_ = prepare_module(
+        module, example_inputs, decompositions
     )
     if held:
         raise UnsupportedError("its graph holds parameters of its own")

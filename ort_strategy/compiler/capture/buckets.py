@@ -7,21 +7,21 @@ a call that began later in another thread, and that one would then leave it set 
 import threading
 from dataclasses import dataclass
 
-from torch._C._dynamo.eval_frame import set_eval_frame_isolate_recompiles_id
+from ort_strategy.torch_compat.graph_cache import Bucket, select_bucket
 
 
 @dataclass(eq=False, slots=True)
 class Selection:
-    displaced: int
+    displaced: Bucket
 
 
 _selections: list[Selection] = []
 _lock = threading.Lock()
 
 
-def select(bucket: int) -> Selection:
+def select(bucket: Bucket) -> Selection:
     with _lock:
-        _selections.append(selection := Selection(set_eval_frame_isolate_recompiles_id(bucket)))
+        _selections.append(selection := Selection(select_bucket(bucket)))
     return selection
 
 
@@ -33,4 +33,4 @@ def undo(selection: Selection) -> None:
         if position < len(_selections):
             _selections[position].displaced = selection.displaced
         else:
-            set_eval_frame_isolate_recompiles_id(selection.displaced)
+            select_bucket(selection.displaced)

@@ -1,4 +1,4 @@
-"""Says so plainly when a release of torch has moved a part of its private API that this folder uses."""
+"""Says so plainly when a release of torch has moved a part of its private API that this package uses."""
 
 import ast
 import contextlib
@@ -9,12 +9,14 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Some of the modules that it loads cannot be the first to be imported.
 
+from ort_strategy import torch_compat
 from ort_strategy.support import TORCH_CURE, is_tested_torch
 
 
 def check_private_api() -> None:
     """The names are read off the source, so no list of them can fall behind."""
-    names = {name for file in Path(__file__).parent.glob("*.py") for name in _torch_names(file)}
+    folders = Path(__file__).parent, Path(torch_compat.__file__).parent
+    names = {name for folder in folders for file in folder.glob("*.py") for name in _torch_names(file)}
     if missing := sorted(name for name in names if "._" in name and not _exists(name)):
         raise ImportError(
             f"torch {torch.__version__} lacks {', '.join(missing)}, which ort-strategy uses. {TORCH_CURE}"

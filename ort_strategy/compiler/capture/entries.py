@@ -6,11 +6,12 @@ from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from torch import nn
-from torch._C._dynamo.eval_frame import _get_cache_entries_for_region
 from torch._dynamo.eval_frame import always_optimize_code_objects
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.types import CacheEntry
 from torch._dynamo.utils import CleanupManager
+
+from ort_strategy.torch_compat.graph_cache import Bucket, graphs_in
 
 
 def _call_module(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -33,24 +34,28 @@ def is_entry(code: types.CodeType) -> bool:
     return code.co_filename == __file__ and code.co_name in (_call_module.__name__, _call_function.__name__)
 
 
-def cached_graphs(code: types.CodeType, bucket: int, conversions: Container[object] | None = None) -> list[CacheEntry]:
+def cached_graphs(
+    code: types.CodeType, bucket: Bucket, conversions: Container[object] | None = None
+) -> list[CacheEntry]:
     """The live graphs of `code`, or those that `conversions` made. The most recently used comes first."""
     return [
         entry
-        for entry in _get_cache_entries_for_region(code, bucket)
+        for entry in graphs_in(code, bucket)
         if not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
         and (conversions is None or entry.compile_id in conversions)
     ]
 
 
-def wait_for_graph(code: types.CodeType, bucket: int, conversion: object) -> None:
+def wait_for_graph(code: types.CodeType, bucket: Bucket, conversion: object) -> None:
     """The exporting thread files its graph just after it gives up Dynamo's lock. A discarded one never comes."""
     deadline = time.monotonic() + 1
     while not cached_graphs(code, bucket, [conversion]) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-def discard_graphs(codes: Iterable[types.CodeType], bucket: int, conversions: Container[object] | None = None) -> None:
+def discard_graphs(
+    codes: Iterable[types.CodeType], bucket: Bucket, conversions: Container[object] | None = None
+) -> None:
     for code in codes:
         for entry in cached_graphs(code, bucket, conversions):
             # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.

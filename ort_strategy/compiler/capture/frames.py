@@ -20,7 +20,6 @@ import torch
 from torch import fx, nn
 from torch._dynamo import convert_frame, exc, trace_rules
 from torch._dynamo.backends.distributed import DDPOptimizer
-from torch._dynamo.eval_frame import _next_isolate_recompiles_id
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.types import CacheEntry, ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy
@@ -43,10 +42,12 @@ from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.ledger import Export, Fallback, Ledger, Remark
 from ort_strategy.options import Options
+from ort_strategy.torch_compat.graph_cache import HAS_BUCKETS, new_bucket
 
 _ALL_IN_PYTHON = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 _NEVER = ConvertFrameReturn()
-_NEVER_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON)
+# Without buckets, the verdict would also bind other models and `torch.compile`, so it is given anew on each call.
+_NEVER_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=HAS_BUCKETS)
 _NOT_NOW = ConvertFrameReturn(apply_to_code=False)
 _NOT_NOW_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=False)
 
@@ -89,7 +90,6 @@ class FrameConverter:
     """Converts the frames of one model. Its graphs are kept apart from all others, and dropped when it is."""
 
     def __init__(self, model: Model, options: Options, debug: DebugOptions, ledger: Ledger) -> None:
-        self.bucket = next(_next_isolate_recompiles_id)
         self.setbacks = Setbacks()
         self._model = model
         self._strict = options.strict
@@ -97,6 +97,7 @@ class FrameConverter:
         self._ledger = ledger
         # Dynamo looks for this name to tell whose graphs are whose.
         self._torchdynamo_orig_backend = self._backend = _Backend(Exporter(options, debug), ledger)
+        self.bucket = new_bucket(self._backend)
         self._dynamo = convert_frame.convert_frame_assert(self._backend, one_graph=False)
         self._entries: dict[object, Callable[..., Any]] = {}
         self._memories = WeakIdKeyDictionary()

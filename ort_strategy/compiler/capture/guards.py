@@ -21,6 +21,7 @@ from ort_strategy.compiler.capture import bridges
 from ort_strategy.compiler.capture.modules import owner_of
 from ort_strategy.options import SkipCheck
 from ort_strategy.symbolics import registry
+from ort_strategy.torch_compat.dynamo import clear_guards, source_value
 
 REGISTRATION = "a symbolic, gradient or bridge was registered"
 GLOBAL_SETTING = "a global setting of torch changed"
@@ -43,7 +44,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
     ]
     if SkipCheck.BUILD_GRADIENT in skip_check:
         adjusted = list(_freeze_attributes(adjusted, output))
-    guards.clear()
+    clear_guards(guards)
     for guard in (*adjusted, GlobalStateSource().make_guard(_count_against_owner)):
         guards.add(guard, collect_debug_stack=False)
 
@@ -65,9 +66,9 @@ def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:
     So the graph of that call also fits the next.
     """
     source, effects = guard.originating_source, output.side_effects
-    if getattr(source, "member", None) != "problem_type" or output.resolve_source_value(source) is not None:
+    if getattr(source, "member", None) != "problem_type" or source_value(output, source) is not None:
         return guard
-    config = output.resolve_source_value(source.base)  # type: ignore[attr-defined]
+    config = source_value(output, source.base)  # type: ignore[attr-defined]
     is_theirs = guard.user_stack and "transformers" in Path(guard.user_stack[-1].filename).parts
     if not (is_theirs and config in effects and effects.has_pending_mutation_of_attr(effects[config], "problem_type")):
         return guard
@@ -113,7 +114,7 @@ def _holder_of_frozen_attribute(source: Source, output: OutputGraph) -> Source |
         source = base
     if source.member == "training" or not source.base.guard_source.is_unspecialized_nn_module():
         return None
-    module = output.resolve_source_value(source.base)
+    module = source_value(output, source.base)
     if not (isinstance(module, nn.Module) and isinstance(vars(module).get(source.member), int | float | str)):
         return None
     effects = output.side_effects

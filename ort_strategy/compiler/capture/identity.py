@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch._C._dynamo.guards import GlobalStateGuard
-from torch._functorch import aot_autograd, config
+from torch._functorch import config
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.fx.experimental import _config as shape_config
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.compiler.capture.conversion import origin_of
+from ort_strategy.torch_compat.aot import prepare_module
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BUILT_IN = {"aten", "prims", "ort_strategy"}
@@ -64,7 +65,7 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         is_plain = type(item) in (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
         if not (isinstance(item, _SYMBOLIC) or (is_plain and item.layout is torch.strided and not item.is_nested)):
             raise Uncacheable(f"it takes a {type(item).__name__}")
-    fakes = aot_autograd.prepare_aot_module_simplified(module, inputs, None, {}, False, False, False)[4]
+    fakes = prepare_module(module, inputs, {})[4]
     identities: dict[int, int] = {}
     storages: dict[StorageWeakRef, int] = {}
 

@@ -11,6 +11,8 @@ from torch._dynamo.variables import ConstantVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationExisting
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 
+from ort_strategy.torch_compat.dynamo import tuple_items
+
 
 @contextlib.contextmanager
 def tuples_keep_their_items() -> Iterator[None]:
@@ -22,8 +24,8 @@ def tuples_keep_their_items() -> Iterator[None]:
 
     def remember_items(self: UserDefinedTupleVariable, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if self.init_args and self._base_vt is not None and type(self) is UserDefinedTupleVariable:
-            self.init_args = [self._base_vt]
+        if self.init_args and (items := tuple_items(self)) is not None and type(self) is UserDefinedTupleVariable:
+            self.init_args = [items]
 
     UserDefinedTupleVariable.__init__ = remember_items  # type: ignore[method-assign]
     try:
@@ -38,6 +40,8 @@ def checkpoints_may_lend_attributes() -> contextlib.AbstractContextManager[Any]:
     transformers lends each attention layer its kernels this way. So any other value is announced as a constant that
     nobody has, and Dynamo checks as usual that the attribute is back in the end.
     """
+    if not hasattr(SideEffects, "defer_side_effect_checks"):
+        return contextlib.nullcontext()
     store, defer_checks = SideEffects.store_attr, SideEffects.defer_side_effect_checks
 
     @contextlib.contextmanager

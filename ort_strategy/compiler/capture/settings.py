@@ -16,6 +16,7 @@ from torch._dynamo.utils import _get_error_on_graph_break, _set_error_on_graph_b
 from ort_strategy.compiler.capture.modules import hook_tables
 from ort_strategy.compiler.capture.repairs import checkpoints_may_lend_attributes, tuples_keep_their_items
 from ort_strategy.compiler.capture.shortcuts import quick_tracing, sizes_read_directly
+from ort_strategy.torch_compat.dynamo import functions_allowed_in_config
 
 _SETTINGS = {
     "allow_rnn": True,
@@ -62,6 +63,7 @@ def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, u
     try:
         with (
             config.patch(_SETTINGS | {"ignore_logging_functions": ignored}),
+            functions_allowed_in_config(),
             tuples_keep_their_items(),
             checkpoints_may_lend_attributes(),
             quick_tracing(),

@@ -14,6 +14,9 @@ from torch._dynamo.source import AttrSource, TensorPropertySource
 from torch._dynamo.variables import TensorVariable
 from torch.fx.experimental.sym_node import SymNode
 
+from ort_strategy.torch_compat.names import patch_if_present
+from ort_strategy.torch_compat.shapes import replacements_version
+
 _ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min")
 _LOGIC = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
@@ -29,9 +32,9 @@ def quick_tracing() -> Iterator[None]:
             stack.callback(_active.release)
             stack.enter_context(_remembered_arithmetic())
             # It tokenises each source file that Dynamo enters, to name a function in a debug message.
-            stack.enter_context(patch.object(symbolic_convert, "get_funcname", lambda file, line: None))
+            stack.enter_context(patch_if_present(symbolic_convert, "get_funcname", lambda _: lambda file, line: None))
             # It times the guards for a log, after flushing the CPU's caches with 32 MB of fresh memory.
-            stack.enter_context(patch.object(guards, "profile_guard_manager", lambda *_: 0.0))
+            stack.enter_context(patch_if_present(guards, "profile_guard_manager", lambda _: lambda *_: 0.0))
         yield
 
 
@@ -64,7 +67,9 @@ def _remembered_arithmetic() -> contextlib.AbstractContextManager[Any]:
             shapes = node.shape_env
             if shapes is None or threading.get_ident() != thread or (key := key_of(node, *operands)) is None:
                 return method(node, *operands)
-            key = key, shapes, shapes._replacements_version_counter
+            if (version := replacements_version(shapes)) is None:
+                return method(node, *operands)
+            key = key, shapes, version
             try:
                 return answers[key]
             except KeyError:

@@ -13,8 +13,8 @@ from itertools import islice
 import torch
 from torch import nn
 
-# Dynamo's way to pass symbolic sizes from graph to graph. Unlike `mark_dynamic`, it adds no guard on the mark.
-_MARK = "_dynamo_propagated_dynamic_indices"
+from ort_strategy.torch_compat.shapes import SYMBOLIC_MARK
+
 _MAX_DEPTH = 4
 _MAX_ITEMS = 256
 
@@ -26,11 +26,11 @@ def symbolic_sizes(frame_locals: Mapping[str, object], model: nn.Module | None, 
     weights = [] if model is None else [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
     features = {size for weight in weights for size in weight.shape}
     lengths = {tensor.shape[dim] for tensor in tensors for dim in _varying_dims(tensor, features) if dim > 0}
-    marked = [tensor for tensor in tensors if not hasattr(tensor, _MARK)]
+    marked = [tensor for tensor in tensors if not hasattr(tensor, SYMBOLIC_MARK)]
     for tensor in marked:
         # A float mask looks like features, but fixing its length would fix that of the tokens too.
         dims = _varying_dims(tensor, features) | {dim for dim, size in enumerate(tensor.shape) if size in lengths}
-        setattr(tensor, _MARK, dims - set(getattr(tensor, "_dynamo_static_indices", ())))
+        setattr(tensor, SYMBOLIC_MARK, dims - set(getattr(tensor, "_dynamo_static_indices", ())))
     # After a graph break, sizes that were read before it arrive as plain integers.
     sizes = lengths | {tensor.shape[0] for tensor in tensors if tensor.ndim} if resumed else set()
     names = [name for name, value in frame_locals.items() if type(value) is int and value in sizes and value > 1]
@@ -39,7 +39,7 @@ def symbolic_sizes(frame_locals: Mapping[str, object], model: nn.Module | None, 
             yield
     finally:
         for tensor in marked:
-            delattr(tensor, _MARK)
+            delattr(tensor, SYMBOLIC_MARK)
 
 
 def symbolic_integers(patterns: Iterable[str]) -> contextlib.AbstractContextManager[None]:

@@ -1,0 +1,42 @@
+"""Keeping one model's graphs apart from all others on a code object.
+
+From 2.13 Dynamo files them in numbered buckets. Before, a code object has one list, and a lookup passes over the graphs
+of other backends. Each model has a backend of its own, so that serves as its bucket.
+"""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from torch._C._dynamo import eval_frame as frame_hook
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo import eval_frame
+from torch._dynamo.types import CacheEntry
+
+from ort_strategy.torch_compat.names import first_of
+
+Bucket = Any
+"""A number, or the backend where Dynamo has no buckets."""
+
+# 2.13 and later: the counter that numbers buckets.
+_numbers = first_of(eval_frame, "_next_isolate_recompiles_id")
+# 2.13 and later: selects a bucket for all threads, and returns the one that was selected.
+_select = first_of(frame_hook, "set_eval_frame_isolate_recompiles_id")
+# 2.13 and later: the graphs of a code object in one bucket.
+_graphs_in = first_of(frame_hook, "_get_cache_entries_for_region")
+
+HAS_BUCKETS = None not in (_numbers, _select, _graphs_in)
+"""Without them, a verdict that a code object is never to be converted holds for every model and `torch.compile`."""
+
+select_bucket: Callable[[Bucket], Bucket] = _select if HAS_BUCKETS else lambda bucket: None
+
+
+def new_bucket(backend: object) -> Bucket:
+    return next(_numbers) if HAS_BUCKETS else backend
+
+
+def graphs_in(code: CodeType, bucket: Bucket) -> list[CacheEntry]:
+    """The most recently used comes first."""
+    if HAS_BUCKETS:
+        return _graphs_in(code, bucket)
+    return [entry for entry in _debug_get_cache_entry_list(code) if entry.backend is bucket]
