@@ -8,7 +8,7 @@ from torch._dynamo import utils
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
-from torch._guards import GuardsSet, Source
+from torch._guards import Source
 
 from ort_strategy.torch_compat.names import first_of, patch_if_present
 
@@ -20,13 +20,6 @@ def source_value(output: OutputGraph, source: Source) -> Any:
     frame = output.root_tx
     cache: Any = {}
     return source.get_value({"L": frame.f_locals, "G": frame.f_globals}, {}, cache)
-
-
-def clear_guards(guards: GuardsSet) -> None:
-    if hasattr(guards, "clear"):  # 2.13 and later.
-        guards.clear()
-    else:
-        vars(guards).update(vars(GuardsSet()))
 
 
 def tuple_items(variable: UserDefinedTupleVariable) -> VariableTracker | None:

@@ -132,6 +132,9 @@ def test_an_untraceable_function_runs_once_with_the_layers_around_it_on_ort(make
 
 @pytest.mark.parametrize("wrap", [wrapped, compiled])
 def test_several_outputs_plain_arguments_and_marks(wrap):
+    if wrap is compiled and torch.__version__ < "2.13":
+        pytest.skip("with any backend, torch.compile loses the marks of a Function that it cannot trace as a whole")
+
     def between(self, hidden):
         changed, doubled, order = Several.apply(hidden + 1, 3.0, "label")
         assert not order.requires_grad

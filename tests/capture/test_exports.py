@@ -169,6 +169,39 @@ def test_build_gradient_freezes_attributes_but_not_modes_shapes_or_trainability(
     pair.check()
 
 
+@either_entry
+def test_a_parameter_that_is_unfrozen_gets_a_gradient(wrap):
+    pair = Pair(nn.Sequential(Net(), nn.Tanh()), wrap)
+    for trainable in (False, False, False, True):
+        for model in pair:
+            model[0].first.requires_grad_(trainable)
+        pair.check()
+
+
+def test_a_float_that_is_only_used_in_an_expression_becomes_an_input():
+    pair = Pair(Net(lambda self, hidden: hidden * (1 - self.decay)))
+    for number in range(1, 5):
+        pair.ort.decay = pair.eager.decay = number / 7
+        pair.check()
+    assert pair.report.exports == 2
+
+
+def test_models_with_the_same_broken_code_keep_their_own_graphs():
+    def interrupted(self, hidden):
+        torch._dynamo.graph_break()
+        return hidden.sin()
+
+    first, second = Pair(Net(interrupted)), Pair(Net(interrupted))
+    first.check()
+    second.check()
+    exports = second.report.exports
+    assert exports == first.report.exports
+    del first
+    gc.collect()
+    second.check()
+    assert second.report.exports == exports
+
+
 def test_frozen_attributes_are_each_modules_own():
     class Looped(nn.ModuleList):
         def forward(self, x):

@@ -259,6 +259,7 @@ def test_hooks_see_what_eagers_do_of_a_checkpoint_that_is_left_in_torch():
         assert packed(pair.ort) == packed(pair.eager)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="eager has no forward mode through a checkpoint either")
 def test_a_checkpoint_under_forward_mode_draws_the_same_dropout_mask_again():
     def between(self, hidden):
         return checkpoint(self.block, hidden, use_reentrant=False)

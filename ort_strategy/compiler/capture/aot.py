@@ -12,7 +12,7 @@ from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars, aot_stage1_graph_capture
+from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_capture
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, ViewAndMutationMeta
 
@@ -23,6 +23,7 @@ from ort_strategy.compiler.capture.shortcuts import quick_tracing
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.torch_compat.aot import prepare_module
+from ort_strategy.torch_compat.floats import tensorify_floats
 from ort_strategy.torch_compat.shapes import mark_symbolic
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -165,7 +166,7 @@ def _differentiate(
     captured = aot_stage1_graph_capture(state, function)
     if captured.maybe_subclass_meta is not None:
         raise UnsupportedError("it takes or returns a tensor subclass")
-    _apply_tensorify_python_scalars(captured.graph_module)
+    tensorify_floats(captured.graph_module)
     return state, captured
 
 

@@ -7,6 +7,7 @@ when the code around it runs in Python, as a loop with a graph break in it does.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -27,6 +28,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _SLOT = "_compiled_call_impl"
 _NO_HOOK = -1
+
+# Before torch 2.12, Dynamo passes only constants to `_is_excluded`. A number could become an input of the graph.
+_keys = map(str, itertools.count())
+_shown: weakref.WeakValueDictionary[str, Doorway] = weakref.WeakValueDictionary()
 
 active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
 """The tracer whose call is under way."""
@@ -50,6 +55,7 @@ class Doorway:
         self.trees: list[CapturedTree] = []
         self.permanent = False
         self.may_be_excluded = False
+        self.key = next(_keys)
         self._displaced = vars(host).get(_SLOT)
         self._tracer_in_forward: weakref.ref[Tracer] | None = None
 
@@ -64,6 +70,7 @@ class Doorway:
     def show_to_dynamo(self) -> None:
         """Dynamo goes straight to `forward` if a module has no hooks. This flag for a missing hook stops that."""
         self.may_be_excluded = True
+        _shown[self.key] = self
         self.module._forward_hooks_with_kwargs[_NO_HOOK] = True
 
     def leave(self, tree: CapturedTree) -> None:
@@ -78,7 +85,7 @@ class Doorway:
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if self.may_be_excluded and _is_excluded(self):
+            if self.may_be_excluded and _is_excluded(self.key):
                 torch._dynamo.graph_break(msg="a module is excluded")
             return self.module._call_impl(*args, **kwargs)
         return self._enter(args, kwargs)
@@ -118,6 +125,6 @@ class Doorway:
 
 
 @torch.compiler.assume_constant_result
-def _is_excluded(doorway: Doorway) -> bool:
+def _is_excluded(key: str) -> bool:
     tracer = active_tracer.get()
-    return tracer is not None and tracer.model.excludes(doorway.module)
+    return tracer is not None and tracer.model.excludes(_shown[key].module)

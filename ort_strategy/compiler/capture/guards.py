@@ -21,7 +21,8 @@ from ort_strategy.compiler.capture import bridges
 from ort_strategy.compiler.capture.modules import owner_of
 from ort_strategy.options import SkipCheck
 from ort_strategy.symbolics import registry
-from ort_strategy.torch_compat.dynamo import clear_guards, source_value
+from ort_strategy.torch_compat.dynamo import source_value
+from ort_strategy.torch_compat.guards import clear_guards, distrust_dict_tags
 
 REGISTRATION = "a symbolic, gradient or bridge was registered"
 GLOBAL_SETTING = "a global setting of torch changed"
@@ -54,6 +55,7 @@ def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
     manager = builder.check_fn_manager
     assert manager.output_graph is not None
     state = manager.global_state = manager.output_graph.global_state_guard
+    distrust_dict_tags(builder)
     root = builder.guard_manager.root
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
     revisions = registry.revision(), bridges.revision()

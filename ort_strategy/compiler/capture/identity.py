@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.compiler.capture.conversion import origin_of
 from ort_strategy.torch_compat.aot import prepare_module
+from ort_strategy.torch_compat.operators import autocast_dtypes
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BUILT_IN = {"aten", "prims", "ort_strategy"}
@@ -23,7 +24,7 @@ _BUILT_IN = {"aten", "prims", "ort_strategy"}
 _HARMLESS_KEYS = {"CPU", "CUDA", "MPS", "XPU", "Meta", "FuncTorchBatched"}
 # Other higher-order operators may look things up in tables of the process.
 _SELF_CONTAINED = {"autograd_function_apply", "tag_activation_checkpoint", "wrap_with_autocast", "wrap"}
-_DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn", "_autocast_dtype")
+_DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn")
 
 
 class Uncacheable(Exception):
@@ -138,7 +139,7 @@ def operator_name(op: Any) -> str:
 def operator_definition(op: Any) -> Any:
     """The name of an operator of torch's, or the Python that defines one of the user's."""
     if isinstance(op, CustomOpDef):
-        return op._qualname, [getattr(op, name) for name in _DEFINITION], str(op._opoverload.tags)
+        return op._qualname, [getattr(op, name) for name in _DEFINITION], autocast_dtypes(op), str(op._opoverload.tags)
     name = operator_name(op)
     if isinstance(op, HigherOrderOperator):
         if op.name() in _SELF_CONTAINED:

@@ -12,6 +12,7 @@ from torch._dynamo.variables.base import AttributeMutationExisting
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 
 from ort_strategy.torch_compat.dynamo import tuple_items
+from ort_strategy.torch_compat.side_effects import DEFERS_CHECKS, checks_deferred
 
 
 @contextlib.contextmanager
@@ -40,8 +41,8 @@ def checkpoints_may_lend_attributes() -> contextlib.AbstractContextManager[Any]:
     transformers lends each attention layer its kernels this way. So any other value is announced as a constant that
     nobody has, and Dynamo checks as usual that the attribute is back in the end.
     """
-    if not hasattr(SideEffects, "defer_side_effect_checks"):
-        return contextlib.nullcontext()
+    if not DEFERS_CHECKS:
+        return checks_deferred()
     store, defer_checks = SideEffects.store_attr, SideEffects.defer_side_effect_checks
 
     @contextlib.contextmanager

@@ -17,6 +17,7 @@ from ort_strategy.compiler.capture.modules import hook_tables
 from ort_strategy.compiler.capture.repairs import checkpoints_may_lend_attributes, tuples_keep_their_items
 from ort_strategy.compiler.capture.shortcuts import quick_tracing, sizes_read_directly
 from ort_strategy.torch_compat.dynamo import functions_allowed_in_config
+from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 
 _SETTINGS = {
     "allow_rnn": True,
@@ -32,6 +33,7 @@ _SETTINGS = {
     "record_runtime_overhead": False,
     # Weak references to parameters that outlive the export would make `module.to()` fail to swap them.
     "invalidate_compile_context_weakrefs": True,
+    **GUARD_SETTINGS,
 }
 
 _REQUIRES_GRAD_HOOK = re.compile(r"(transformers|peft)\..*\.make_inputs_require_grads?")
