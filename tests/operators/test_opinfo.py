@@ -28,7 +28,9 @@ EXPECTED_FAILURES = {
         "nn.functional.upsample_bilinear-uint8",
     ],
     "eager itself refuses these strides": [
-        f"{name}-strided" for name in ("view_as_complex", "as_strided_scatter", "native_group_norm")
+        "view_as_complex-strided",
+        "as_strided_scatter-strided",
+        *(["native_group_norm-strided"] if torch.__version__ >= "2.13" else []),  # It had no OpInfo before.
     ],
     "a tensor with gaps is filled as a dense one, which draws other numbers": ["normal.in_place-strided"],
     "torch traces another dtype for the saved moments than its kernel gives": [

@@ -24,6 +24,7 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
 from ort_strategy.torch_compat.aot import prepare_module
 from ort_strategy.torch_compat.floats import tensorify_floats
+from ort_strategy.torch_compat.operators import MISSING_CHECKS, linalg_errors_kept, mend_logsumexp_dtype
 from ort_strategy.torch_compat.shapes import mark_symbolic
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -124,7 +125,8 @@ def trace(
         # Eager runs backward outside the autocast region.
         stack.enter_context(config.patch(backward_pass_autocast="off"))
         stack.enter_context(compiled_autograd._disable())
-        stack.enter_context(overriding(overrides))
+        stack.enter_context(overriding({**MISSING_CHECKS, **overrides}))
+        stack.enter_context(linalg_errors_kept())
         stack.callback(_tracing.reset, _tracing.set(True))
         try:
             state, captured = _differentiate(stack, module, example_inputs, decompositions)
@@ -167,6 +169,7 @@ def _differentiate(
     if captured.maybe_subclass_meta is not None:
         raise UnsupportedError("it takes or returns a tensor subclass")
     tensorify_floats(captured.graph_module)
+    mend_logsumexp_dtype(captured.graph_module.graph)
     return state, captured
 
 
