@@ -1,30 +1,42 @@
 """Dynamo's guards."""
 
+import weakref
+from typing import Any, cast
+
+import torch
 from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder
-from torch._guards import GuardsSet
+from torch._guards import Guard, GuardsSet
 
+_SHORTCUTS = (
+    # A tensor is not checked while the dictionary that holds it is unchanged.
+    "skip_tensor_guards_with_matching_dict_tags",
+    # Nor is anything under a module whose dictionaries are unchanged. On by default before 2.12.
+    "use_recursive_dict_tags_for_guards",
+    # A function's default arguments are taken never to change. On by default before 2.12.
+    "skip_guards_on_constant_func_defaults",
+)
 
-def _is_on_by_default(setting: str) -> bool:
-    entry = vars(config)["_config"].get(setting)
-    return entry is not None and entry.default is True
+# 2.13 and later notice `requires_grad_()` all the same. That is in C++, where no name shows it.
+_MISSES_UNFREEZING = torch.__version__ < "2.13.0.dev0"
 
-
-# On before 2.12: no guard under a module is checked while its dictionaries are unchanged.
-_TRUST_DICT_TAGS = "use_recursive_dict_tags_for_guards"
-# On before 2.12: a function's default arguments are taken never to change.
-_TRUST_DEFAULTS = "skip_guards_on_constant_func_defaults"
-
-GUARD_SETTINGS = dict.fromkeys(filter(_is_on_by_default, [_TRUST_DICT_TAGS, _TRUST_DEFAULTS]), False)
+GUARD_SETTINGS = {name: False for name in _SHORTCUTS if _MISSES_UNFREEZING and hasattr(config, name)}
 """Dynamo's settings that give the guards of later releases."""
 
 
 def distrust_dict_tags(builder: GuardBuilder) -> None:
     """`requires_grad_()` changes no dictionary, so a parameter that is unfrozen would get no gradient.
 
-    The setting is out of reach under a plain `torch.compile`, so the guards that are being built are changed instead.
+    A plain `torch.compile` builds its guards with the user's settings, so ours go on this builder alone.
     """
-    if _TRUST_DICT_TAGS in GUARD_SETTINGS:
+    if GUARD_SETTINGS:
+        reference, manager_of = weakref.ref(builder), GuardBuilder.get_guard_manager
+
+        def with_settings(guard: Guard) -> Any:
+            with config.patch(GUARD_SETTINGS):
+                return manager_of(cast(GuardBuilder, reference()), guard)
+
+        vars(builder)["get_guard_manager"] = with_settings  # It holds the frame's locals, so it must not be in a cycle.
         vars(builder.guard_manager)["find_tag_safe_roots"] = lambda: None
 
 
