@@ -10,13 +10,13 @@ import pytest
 import torch
 from capture_kit import Net, Pair, compiled, mlp, products_in_torch, step, wrapped
 from torch import nn
-from torch._C._dynamo.eval_frame import set_eval_frame_isolate_recompiles_id
 
 from ort_strategy import ORTModule, SkipCheck, UnsupportedError, report
 from ort_strategy.compiler import exporting
 from ort_strategy.compiler.capture import buckets
 from ort_strategy.compiler.capture.frames import FrameConverter
 from ort_strategy.errors import ORTWarning
+from ort_strategy.torch_compat.graph_cache import HAS_BUCKETS, select_bucket
 
 either_entry = pytest.mark.parametrize("wrap", [wrapped, compiled])
 
@@ -167,6 +167,39 @@ def test_build_gradient_freezes_attributes_but_not_modes_shapes_or_trainability(
     for each in pair:
         each.eval()
     pair.check()
+
+
+@either_entry
+def test_a_parameter_that_is_unfrozen_gets_a_gradient(wrap):
+    pair = Pair(nn.Sequential(Net(), nn.Tanh()), wrap)
+    for trainable in (False, False, False, True):
+        for model in pair:
+            model[0].first.requires_grad_(trainable)
+        pair.check()
+
+
+def test_a_float_that_is_only_used_in_an_expression_becomes_an_input():
+    pair = Pair(Net(lambda self, hidden: hidden * (1 - self.decay)))
+    for number in range(1, 5):
+        pair.ort.decay = pair.eager.decay = number / 7
+        pair.check()
+    assert pair.report.exports == 2
+
+
+def test_models_with_the_same_broken_code_keep_their_own_graphs():
+    def interrupted(self, hidden):
+        torch._dynamo.graph_break()
+        return hidden.sin()
+
+    first, second = Pair(Net(interrupted)), Pair(Net(interrupted))
+    first.check()
+    second.check()
+    exports = second.report.exports
+    assert exports == first.report.exports
+    del first
+    gc.collect()
+    second.check()
+    assert second.report.exports == exports
 
 
 def test_frozen_attributes_are_each_modules_own():
@@ -351,9 +384,10 @@ def test_two_threads_share_one_export(called_by_two_threads):
     assert called_by_two_threads.report.exports == 1
 
 
+@pytest.mark.skipif(not HAS_BUCKETS, reason="Dynamo has no buckets before torch 2.13")
 def test_a_call_that_ends_leaves_dynamos_bucket_to_a_later_one():
     def current():
-        set_eval_frame_isolate_recompiles_id(bucket := set_eval_frame_isolate_recompiles_id(-1))
+        select_bucket(bucket := select_bucket(-1))
         return bucket
 
     first, second, third = buckets.select(5), buckets.select(6), buckets.select(7)

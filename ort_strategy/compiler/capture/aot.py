@@ -12,12 +12,8 @@ from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars, aot_stage1_graph_capture
-from torch._functorch._aot_autograd.runtime_wrappers import (
-    RuntimeWrapper,
-    mark_dynamo_propagated_dynamic_indices,
-    post_compile,
-)
+from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_capture
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, ViewAndMutationMeta
 
 from ort_strategy.compiler.capture.checkpoints import recomputes_a_change
@@ -26,6 +22,10 @@ from ort_strategy.compiler.capture.operators import overriding
 from ort_strategy.compiler.capture.shortcuts import quick_tracing
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph
+from ort_strategy.torch_compat.aot import prepare_module
+from ort_strategy.torch_compat.floats import tensorify_floats
+from ort_strategy.torch_compat.operators import MISSING_CHECKS, linalg_errors_kept, mend_logsumexp_dtype
+from ort_strategy.torch_compat.shapes import mark_symbolic
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
@@ -97,7 +97,7 @@ class Convention:
                 return wrapped(list(arguments))
             results = pure(list(arguments))
             for position, dims in varying:  # The next graph then takes these sizes as symbols at once.
-                mark_dynamo_propagated_dynamic_indices(results[position], dims)
+                mark_symbolic(results[position], dims)
             return results
 
         return direct
@@ -125,7 +125,8 @@ def trace(
         # Eager runs backward outside the autocast region.
         stack.enter_context(config.patch(backward_pass_autocast="off"))
         stack.enter_context(compiled_autograd._disable())
-        stack.enter_context(overriding(overrides))
+        stack.enter_context(overriding({**MISSING_CHECKS, **overrides}))
+        stack.enter_context(linalg_errors_kept())
         stack.callback(_tracing.reset, _tracing.set(True))
         try:
             state, captured = _differentiate(stack, module, example_inputs, decompositions)
@@ -154,8 +155,8 @@ def trace(
 def _differentiate(
     stack: contextlib.ExitStack, module: fx.GraphModule, example_inputs: Sequence[Any], decompositions: dict[Any, Any]
 ) -> tuple[AOTState, Any]:
-    function, held, _, _, inputs, descriptions, aot_config, fake_mode, shape_env, *_ = (
-        aot_autograd.prepare_aot_module_simplified(module, example_inputs, None, decompositions, False, False, False)
+    function, held, _, _, inputs, descriptions, aot_config, fake_mode, shape_env, *_ = prepare_module(
+        module, example_inputs, decompositions
     )
     if held:
         raise UnsupportedError("its graph holds parameters of its own")
@@ -167,7 +168,8 @@ def _differentiate(
     captured = aot_stage1_graph_capture(state, function)
     if captured.maybe_subclass_meta is not None:
         raise UnsupportedError("it takes or returns a tensor subclass")
-    _apply_tensorify_python_scalars(captured.graph_module)
+    tensorify_floats(captured.graph_module)
+    mend_logsumexp_dtype(captured.graph_module.graph)
     return state, captured
 
 

@@ -21,6 +21,8 @@ from ort_strategy.compiler.capture import bridges
 from ort_strategy.compiler.capture.modules import owner_of
 from ort_strategy.ops import registry
 from ort_strategy.options import SkipCheck
+from ort_strategy.torch_compat.dynamo import source_value
+from ort_strategy.torch_compat.guards import clear_guards, distrust_dict_tags
 
 REGISTRATION = "a symbolic, gradient or bridge was registered"
 GLOBAL_SETTING = "a global setting of torch changed"
@@ -43,7 +45,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
     ]
     if SkipCheck.BUILD_GRADIENT in skip_check:
         adjusted = list(_freeze_attributes(adjusted, output))
-    guards.clear()
+    clear_guards(guards)
     for guard in (*adjusted, GlobalStateSource().make_guard(_count_against_owner)):
         guards.add(guard, collect_debug_stack=False)
 
@@ -53,6 +55,7 @@ def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
     manager = builder.check_fn_manager
     assert manager.output_graph is not None
     state = manager.global_state = manager.output_graph.global_state_guard
+    distrust_dict_tags(builder)
     root = builder.guard_manager.root
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
     revisions = registry.revision(), bridges.revision()
@@ -65,9 +68,9 @@ def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:
     So the graph of that call also fits the next.
     """
     source, effects = guard.originating_source, output.side_effects
-    if getattr(source, "member", None) != "problem_type" or output.resolve_source_value(source) is not None:
+    if getattr(source, "member", None) != "problem_type" or source_value(output, source) is not None:
         return guard
-    config = output.resolve_source_value(source.base)  # type: ignore[attr-defined]
+    config = source_value(output, source.base)  # type: ignore[attr-defined]
     is_theirs = guard.user_stack and "transformers" in Path(guard.user_stack[-1].filename).parts
     if not (is_theirs and config in effects and effects.has_pending_mutation_of_attr(effects[config], "problem_type")):
         return guard
@@ -113,7 +116,7 @@ def _holder_of_frozen_attribute(source: Source, output: OutputGraph) -> Source |
         source = base
     if source.member == "training" or not source.base.guard_source.is_unspecialized_nn_module():
         return None
-    module = output.resolve_source_value(source.base)
+    module = source_value(output, source.base)
     if not (isinstance(module, nn.Module) and isinstance(vars(module).get(source.member), int | float | str)):
         return None
     effects = output.side_effects

@@ -1,0 +1,47 @@
+"""Dynamo's guards."""
+
+import weakref
+from typing import Any, cast
+
+import torch
+from torch._dynamo import config
+from torch._dynamo.guards import GuardBuilder
+from torch._guards import Guard, GuardsSet
+
+_SHORTCUTS = (
+    # A tensor is not checked while the dictionary that holds it is unchanged.
+    "skip_tensor_guards_with_matching_dict_tags",
+    # Nor is anything under a module whose dictionaries are unchanged. On by default before 2.12.
+    "use_recursive_dict_tags_for_guards",
+    # A function's default arguments are taken never to change. On by default before 2.12.
+    "skip_guards_on_constant_func_defaults",
+)
+
+# 2.13 and later notice `requires_grad_()` all the same. That is in C++, where no name shows it.
+_MISSES_UNFREEZING = torch.__version__ < "2.13.0.dev0"
+
+GUARD_SETTINGS = {name: False for name in _SHORTCUTS if _MISSES_UNFREEZING and hasattr(config, name)}
+"""Dynamo's settings that give the guards of later releases."""
+
+
+def distrust_dict_tags(builder: GuardBuilder) -> None:
+    """`requires_grad_()` changes no dictionary, so a parameter that is unfrozen would get no gradient.
+
+    A plain `torch.compile` builds its guards with the user's settings, so ours go on this builder alone.
+    """
+    if GUARD_SETTINGS:
+        reference, manager_of = weakref.ref(builder), GuardBuilder.get_guard_manager
+
+        def with_settings(guard: Guard) -> Any:
+            with config.patch(GUARD_SETTINGS):
+                return manager_of(cast(GuardBuilder, reference()), guard)
+
+        vars(builder)["get_guard_manager"] = with_settings  # It holds the frame's locals, so it must not be in a cycle.
+        vars(builder.guard_manager)["find_tag_safe_roots"] = lambda: None
+
+
+def clear_guards(guards: GuardsSet) -> None:
+    if hasattr(guards, "clear"):  # 2.13 and later.
+        guards.clear()
+    else:
+        vars(guards).update(vars(GuardsSet()))
