@@ -39,11 +39,25 @@ def wrapped(model, **options):
 
 def step(model, *args, **kwargs):
     """The outputs of one call, and the gradients of their squares."""
+    outputs = _forward(model, args, kwargs)
+    return outputs, _backward(model, outputs)
+
+
+def _forward(model, args, kwargs):
     model.zero_grad()
-    outputs = [leaf for leaf in pytree.tree_leaves(model(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(model(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def _backward(model, outputs):
     if losses := [output.square().mean() for output in outputs if output.requires_grad]:
         sum(losses).backward()
-    return outputs, [parameter.grad for parameter in model.parameters()]
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def assert_on_ort(model):
+    """A session has run, and nothing is in torch against the package's will."""
+    found = report(model)
+    assert found.ort_calls > 0 and all(fallback.deliberate for fallback in found.fallbacks), str(found)
 
 
 def products_in_torch(function):
@@ -54,9 +68,13 @@ def products_in_torch(function):
 
 
 class Pair:
-    """A model on ONNX Runtime, and an eager copy of it."""
+    """A model on ONNX Runtime, and an eager copy of it.
 
-    def __init__(self, model, wrap=wrapped, **options):
+    `in_torch` lists what `check` lets torch run: all of "forward" or "backward", or how a fallback's `op` starts.
+    """
+
+    def __init__(self, model, wrap=wrapped, *, in_torch=(), **options):
+        self.in_torch = tuple(in_torch)
         self.eager, self.model = copy.deepcopy(model), model
         self.ort = wrap(model, **options)
 
@@ -68,9 +86,24 @@ class Pair:
         return report(self.ort)
 
     def check(self, *args, **kwargs):
-        """One step gives eager's outputs, gradients and buffers, and runs a session."""
+        """One step gives eager's outputs, gradients and buffers, and both of its passes run on ONNX Runtime."""
         args = args if args or kwargs else (torch.randn(5, 4),)
-        calls = self.report.ort_calls
-        torch.testing.assert_close(step(self.ort, *args, **kwargs), step(self.eager, *args, **kwargs))
+        start = self.report
+        outputs = _forward(self.ort, args, kwargs)
+        middle = self.report
+        gradients = _backward(self.ort, outputs)
+        end = self.report
+        torch.testing.assert_close((outputs, gradients), step(self.eager, *args, **kwargs))
         torch.testing.assert_close(dict(self.model.named_buffers()), dict(self.eager.named_buffers()))
-        assert self.report.ort_calls > calls
+        assert end.ort_calls > start.ort_calls, f"no session ran\n{end}"
+        self._assert_on_ort("forward", start, middle)
+        if any(output.requires_grad for output in outputs):
+            self._assert_on_ort("backward", middle, end)
+
+    def _assert_on_ort(self, name, before, after):
+        if name in self.in_torch:
+            return
+        assert after.ort_calls > before.ort_calls, f"{name} ran no session\n{after}"
+        # One session proves little: it may hold a single operator, or a checkpoint's second forward.
+        unwanted = [each.op for each in after.fallbacks if each not in before.fallbacks and not each.deliberate]
+        assert all(op.startswith(self.in_torch) for op in unwanted), f"part of {name} fell back\n{after}"

@@ -308,7 +308,7 @@ def test_lazy_modules_draw_eagers_random_numbers():
 
 
 def test_an_lstm_is_captured():
-    pair = Pair(nn.LSTM(4, 3, batch_first=True))
+    pair = Pair(nn.LSTM(4, 3, batch_first=True), in_torch=["backward"])  # It is one kernel of torch's, and views.
     pair.check(torch.randn(2, 3, 4))
     assert (pair.report.exports, pair.report.graph_breaks) == (1, ())
 

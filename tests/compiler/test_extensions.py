@@ -41,7 +41,7 @@ def halve_in_onnx(g, x):
 
 @pytest.mark.parametrize("wrap", [wrapped, compiled])
 def test_registration_takes_effect_on_an_exported_model_and_can_be_undone(wrap):
-    pair = Pair(Net(lambda self, h: halve(h)), wrap)
+    pair = Pair(Net(lambda self, h: halve(h)), wrap, in_torch=["tests.halve"])
     with pytest.warns(ORTWarning, match="tests.halve"):
         pair.check()
     sessions_around_it = pair.report.ort_calls
@@ -87,7 +87,7 @@ def test_what_is_not_an_operator_is_refused(op, error):
 
 def test_a_symbolic_that_onnx_runtime_refuses_falls_back_alone():
     register_symbolic(halve)(lambda g, x: g.op("NoSuchOperator", x))
-    pair = Pair(Net(lambda self, h: halve(h)))
+    pair = Pair(Net(lambda self, h: halve(h)), in_torch=["tests.halve"])
     with pytest.warns(ORTWarning, match="NoSuchOperator"):
         pair.check()
     assert [fallback.op for fallback in pair.report.fallbacks] == ["tests.halve.default"]

@@ -20,7 +20,8 @@ def spectrum(self, hidden):
 
 
 def test_only_the_operator_falls_back_with_one_warning():
-    pair = Pair(Net(spectrum))
+    on_complex_numbers = ["aten._fft", "aten.abs", "aten.sgn", "aten.mul", "aten.view_as_real"]
+    pair = Pair(Net(spectrum), in_torch=on_complex_numbers)
     with pytest.warns(ORTWarning) as caught:
         pair.check()
     assert len([warning for warning in caught if "run in torch" in str(warning.message)]) == 1

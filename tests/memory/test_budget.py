@@ -85,7 +85,7 @@ def test_an_operator_of_the_users_is_not_run_again():
 
     counted.register_fake(torch.empty_like)
     counted.register_autograd(lambda ctx, grad: grad)
-    Pair(Net(lambda _, x: counted(x).sin().exp()), memory_budget=0).check()
+    Pair(Net(lambda _, x: counted(x).sin().exp()), in_torch=["budget_test.counted"], memory_budget=0).check()
     assert len(calls) == 2  # One of them is eager's.
 
 

@@ -125,7 +125,7 @@ def test_a_backward_that_was_never_needed_is_compiled_from_the_entry(monkeypatch
 @pytest.mark.filterwarnings("ignore:.*airy_ai")
 def test_a_hit_keeps_the_fallbacks():
     for cached in (False, True):
-        pair = Pair(net(lambda x: torch.special.airy_ai(x.detach()) + x))
+        pair = Pair(net(lambda x: torch.special.airy_ai(x.detach()) + x), in_torch=["aten.special_airy_ai"])
         pair.check()
         assert PROCESS.exports[-1].cached == cached
         assert [fallback.op for fallback in pair.report.fallbacks] == ["aten.special_airy_ai.default"]
