@@ -72,8 +72,9 @@ def test_code_that_dynamo_fails_on_runs_in_torch_and_says_so():
 @either_entry
 def test_strict_raises_unsupported_error_itself(wrap):
     model = wrap(Net(lambda self, hidden: torch.special.bessel_j0(hidden)), strict=True)
-    with pytest.raises(UnsupportedError, match="bessel_j0"), torch.no_grad():
+    with pytest.raises(UnsupportedError, match="bessel_j0") as raised, torch.no_grad():
         model(torch.randn(5, 4))
+    assert str(raised.value).count("aten.") == 1  # The layers around it could run.
 
 
 class Stack(nn.Module):

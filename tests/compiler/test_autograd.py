@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from capture_kit import Net, Pair, compiled, step, wrapped
+from capture_kit import Net, Pair, assert_on_ort, compiled, step, wrapped
 from torch import nn
 
 from ort_strategy import ORTModule, UnsupportedError, report
@@ -85,8 +85,10 @@ class Reverse(torch.autograd.Function):
     ],
 )
 def test_double_backward_that_cannot_be_right_says_what_to_set(between, obstacle):
+    model = ORTModule(Net(between, norm=nn.BatchNorm1d(8)))
     with pytest.raises(UnsupportedError, match=f"{obstacle}.*exclude"):
-        penalty(ORTModule(Net(between, norm=nn.BatchNorm1d(8))), torch.randn(5, 4))
+        penalty(model, torch.randn(5, 4))
+    assert_on_ort(model)
 
 
 def test_observing_a_result_that_the_graph_also_uses_is_refused():
@@ -107,6 +109,7 @@ def test_observing_a_result_that_the_graph_also_uses_is_refused():
     head.retain_grad()
     (head * 2).sum().backward()
     assert head.grad.eq(2).all()
+    assert_on_ort(model)
 
 
 def test_autograd_grad_of_a_result_is_whole_or_refused():

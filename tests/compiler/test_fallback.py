@@ -1,13 +1,14 @@
 """What happens to operators and graphs that ONNX Runtime cannot run."""
 
 import inspect
+import re
 import warnings
 import zipfile
 
 import onnx
 import pytest
 import torch
-from capture_kit import Net, Pair, products_in_torch, step
+from capture_kit import Net, Pair, assert_on_ort, products_in_torch, step
 
 from ort_strategy import ORTModule, UnsupportedError
 from ort_strategy.errors import ORTWarning
@@ -31,8 +32,9 @@ def test_only_the_operator_falls_back_with_one_warning():
 
 
 def test_strict_names_the_operator_the_reason_and_the_line():
-    with pytest.raises(UnsupportedError, match=r"aten\._fft_r2c\.default: .+ \(.*test_fallback\.py:\d+\)"):
+    with pytest.raises(UnsupportedError, match=r"aten\._fft_r2c\.default: .+ \(.*test_fallback\.py:\d+\)") as raised:
         ORTModule(Net(spectrum), {"strict": True})(torch.randn(5, 4))
+    assert set(re.findall(r"aten\.(\w+)", str(raised.value))) == {"_fft_r2c", "abs"}
 
 
 def test_random_operators_stay_in_torch_on_purpose_and_draw_as_in_eager():
@@ -90,5 +92,9 @@ def test_save_onnx_writes_valid_graphs_with_the_modules_names(tmp_path, name):
 
 def test_save_onnx_says_where_it_cannot_write(tmp_path):
     (tmp_path / "file").touch()
+    model = ORTModule(Net(), {"save_onnx": tmp_path / "file" / "graphs"})
     with pytest.raises(Exception, match="save_onnx cannot write to"):
-        ORTModule(Net(), {"save_onnx": tmp_path / "file" / "graphs"})(torch.randn(5, 4))
+        model(torch.randn(5, 4))
+    (tmp_path / "file").unlink()
+    model(torch.randn(5, 4))
+    assert_on_ort(model)

@@ -149,6 +149,7 @@ def test_parity_check_names_the_parameter_that_differs():
         trainer("ort", callbacks=ParityCheck()).fit(model, loader())
     with pytest.warns(RuntimeWarning, match=r"net\.2\.bias"):
         trainer("ort", callbacks=ParityCheck(strict=False)).fit(model, loader())
+    assert_on_ort(model)
 
 
 def test_parity_check_needs_ort():

@@ -22,7 +22,7 @@ def test_a_singular_matrix_raises_as_in_eager():
     compiled = Compiled(torch.inverse, [torch.eye(2)])
     with pytest.raises(torch.linalg.LinAlgError, match="diagonal element 2 is zero"):
         compiled(torch.tensor([[1.0, 2], [2, 4]]))
-    assert compiled.export.ort_nodes
+    assert compiled.export.ort_nodes and compiled.fallbacks == []
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_what_eager_refuses_raises_eagers_error(name, native):
             compiled(x, tensor([1, value, 2]))
         assert str(ours.value).endswith(str(eagers.value))
     assert_same(compiled(x, valid), [function(x, valid)])
-    assert compiled.export.ort_nodes
+    assert compiled.export.ort_nodes and compiled.fallbacks == []
 
 
 def test_a_fully_masked_row_has_finite_gradients(native):
