@@ -16,13 +16,13 @@ import ort_strategy
 class Contender:
     name: str
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """For `ORTModule`."""
+    """For `ORTModule`, or for `torch.compile`."""
 
     def wrap(self, model: nn.Module) -> Any:
         if self == EAGER:
             return model
-        if self == INDUCTOR:
-            return torch.compile(model)
+        if self.name.startswith(INDUCTOR.name):
+            return torch.compile(model, **self.options)
         return ort_strategy.ORTModule(model, self.options)
 
 

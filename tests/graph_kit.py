@@ -81,7 +81,7 @@ def outcome(function, inputs):
     if not (differentiable and leaves):
         return {"results": results, "inputs": inputs}
     generator = torch.Generator().manual_seed(0)
-    incoming = [torch.randn(y.shape, generator=generator).to(y.dtype) for y in differentiable]
+    incoming = [torch.randn(y.shape, generator=generator).to(y) for y in differentiable]
     with warnings.catch_warnings(action="ignore", category=ORTWarning):
         gradients = torch.autograd.grad(differentiable, leaves, incoming, allow_unused=True)
     return {"results": results, "inputs": inputs, "gradients": gradients}

@@ -35,7 +35,7 @@ def results_and_gradients(module, inputs, used=1):
     leaves = [x for x in (*inputs, *module.parameters()) if isinstance(x, torch.Tensor) and x.requires_grad]
     if not results[0].requires_grad:
         return results
-    incoming = [torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.dtype) for y in results[:used]]
+    incoming = [torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y) for y in results[:used]]
     return [*results, *torch.autograd.grad(results[:used], leaves, incoming, allow_unused=True)]
 
 

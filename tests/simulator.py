@@ -18,7 +18,10 @@ from ort_strategy import backends
 from ort_strategy.backends.cuda import CudaBackend, nvrtc
 from ort_strategy.backends.cuda.codegen import KERNEL_NAME
 from ort_strategy.backends.cuda.gpu import Gpu, address_of
+from ort_strategy.backends.onnx.norms import in_float32
 from ort_strategy.runtime.providers import Provider
+
+aten = torch.ops.aten
 
 COMPILER = [os.environ.get("CXX", "g++"), "-std=c++20", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-xc++"]
 _one_launch_at_a_time = threading.RLock()
@@ -73,6 +76,14 @@ class SimulatedGpu(Gpu):
         return [address_of(library[f"launch{i}"]) for i in range(len(sources))]
 
 
+class PretendBackend(CudaBackend):
+    @property
+    def substitutes(self):
+        """Only on a CPU does tracing round a norm's statistics."""
+        norms = (aten.batch_norm, aten.group_norm, aten.instance_norm, aten.layer_norm)
+        return super().substitutes | {op.default: in_float32 for op in norms}
+
+
 GPU = SimulatedGpu(torch.device("cpu"), architecture=90, multiprocessors=2)
 
 
@@ -82,7 +93,7 @@ def pretend_device(gpu=GPU):
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")  # torch has it only for CUDA.
     try:
-        with mock.patch.object(backends, "backend_for", lambda device: CudaBackend.on(gpu, Provider())):
+        with mock.patch.object(backends, "backend_for", lambda device: PretendBackend.on(gpu, Provider())):
             yield
     finally:
         library._destroy()

@@ -1,6 +1,7 @@
 """Check the installation, and say how to cure each problem."""
 
 import argparse
+import json
 import os
 import platform
 import re
@@ -20,9 +21,11 @@ _REINSTALL = "reinstall ort-strategy, adding `--force-reinstall --no-deps --no-c
 _REQUIRED = ("ort-strategy", "torch", "onnx", "onnx-ir")
 _FRAMEWORKS = ("lightning", "pytorch-lightning", "accelerate", "transformers")
 _CUDA_PROBE = """
-import torch
-from ort_strategy.runtime.providers import cuda_obstacle
-print(torch.cuda.device_count(), torch.cuda.is_available() and cuda_obstacle(0) or "")
+import json, torch
+from ort_strategy.backends.cuda import Gpu, PluginProvider
+gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+obstacles = [PluginProvider().obstacle(), Gpu.of(gpus[0]).obstacle_to_kernels()] if gpus else [None, None]
+print(json.dumps([[torch.cuda.get_device_name(gpu) for gpu in gpus], *obstacles]))
 """
 
 
@@ -84,20 +87,22 @@ def _onnx_runtime() -> Findings:
 
 
 def _cuda() -> Findings:
-    yield Fact("CUDA path", "untested on hardware: each graph is compared with torch on its first call")
-    yield Fact("CUDA extension", "built" if installed_library("cuda_interop") else "not built")
+    yield Fact("CUDA provider", "built" if installed_library("cuda_provider") else "not built")
     if _installed().get("torch", "+cpu").endswith("+cpu"):
         yield Fact("GPUs", "not looked for: torch is a CPU build")
         return
     try:
-        count, _, obstacle = _probe(_CUDA_PROBE).partition(" ")
+        names, to_provider, to_kernels = json.loads(_probe(_CUDA_PROBE))
     except ChildProcessError as error:
         yield Fact("GPUs", f"unknown: {error}")
         return
-    yield Fact("GPUs", count)
-    if obstacle:
-        why, _, cure = obstacle.partition(". ")
+    yield Fact("GPUs", ", ".join(names) or "none")
+    if to_provider:
+        why, _, cure = to_provider.partition(". ")
         yield Problem(f"CUDA tensors would train in torch, because {why}.", cure)
+    if to_kernels:
+        why, _, cure = to_kernels.rpartition(". Run: ")
+        yield Problem(f"{why}.", cure)
 
 
 def _native_kernels() -> Findings:

@@ -43,7 +43,11 @@ _READS_STORAGE = {aten.as_strided.default, aten.as_strided_scatter.default, aten
 # A tensor from outside, such as a gradient, need not have the strides that `view` was traced with.
 _ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
-_TAKE_HALVES = {*_PRODUCTS, aten.clone.default, aten._to_copy.default}
+_CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
+_MAX_POOLING = {aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default}
+_TAKE_HALVES = {*_PRODUCTS, *_CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.clone.default, aten._to_copy.default}
+# A symbolic that calls one of these only arranges its operands, so the report counts the operator as torch's.
+_DO_THE_WORK = {*_PRODUCTS, *_CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.linear.default}
 TUNED_IN_TORCH = "the session calls torch's kernel, which is tuned for this device"
 
 
@@ -96,8 +100,8 @@ class _Lowering:
             joins_session = not self._refusal and self._g.backend.calls_in_session(node)
             self._fallbacks[self._call(node) if joins_session else self._keep(node)] = fallback(str(refusal))
         else:
-            kernels = (layout_of(self._in_ort[value]).base.node for value in values_in(node.outputs))
-            if kernel := next((each for each in kernels if each in added and isinstance(each.op, TorchKernel)), None):
+            kernels = (each for each in added if isinstance(each.op, TorchKernel))
+            if kernel := next((each for each in kernels if each.op.op in _DO_THE_WORK), None):
                 self._fallbacks[kernel] = fallback(TUNED_IN_TORCH, deliberate=True)
             else:
                 self._ort_nodes += 1

@@ -10,8 +10,8 @@ from torch import nn
 
 from ort_strategy import Options, ORTModule, report
 from ort_strategy.errors import ORTWarning
-from ort_strategy.runtime.native import kernel_library
 from ort_strategy.ops.batch_norm import NORMALISE
+from ort_strategy.runtime.native import kernel_library
 
 pytestmark = pytest.mark.skipif(
     getattr(kernel_library(), "isa", "portable") == "portable", reason="convolutions stay in torch here"

@@ -97,7 +97,9 @@ def _call(number: int, operands: Operands) -> Operands | None:
 _library = torch.library.Library("ort_strategy", "FRAGMENT")
 _library.define("call(int number, Tensor?[] operands) -> Tensor?[]?")
 _library.impl("call", _call, "CompositeExplicitAutograd")
-_library.impl("call", torch.library.fallthrough_kernel, "Autograd")
+# It only carries tensors across. Autograd, dispatch modes and lazy signs concern the operators that it calls.
+for _key in ("Autograd", "Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor"):
+    _library.impl("call", torch.library.fallthrough_kernel, _key)
 
 
 @functools.cache

@@ -80,7 +80,7 @@ def encode(node: Node, number: int, *, borrowed: bool = False) -> EncodedCall:
         inputs,
         {layout_of(x).base for x in operands if x.op in VIEWS},
         record,
-        {"operator": name, **({"overload": overload} if overload else {})},
+        {"operator": name, **({"overload_name": overload} if overload else {})},
         TorchCall(op, args, kwargs, copies_operands=borrowed and not is_aten),
     )
 

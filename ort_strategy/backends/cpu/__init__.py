@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ort_strategy.backends.cpu import attention, convolution, embeddings, pooling, projected_loss, recomputed_images
+from ort_strategy.backends.cpu.images import save_images
 from ort_strategy.backends.cpu.products import use_native_products
 from ort_strategy.backends.cpu.rows import fuse_rows
-from ort_strategy.backends.cpu.stored_images import save_channels_last
 from ort_strategy.backends.cpu.symbolics import native, tuned
 from ort_strategy.backends.cpu.threads import KernelProvider
 from ort_strategy.backends.onnx import OnnxBackend
@@ -30,7 +30,7 @@ _PORTABLE = Passes(
 )
 _TUNED = Passes(
     joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_batch_norms],
-    partitioned=[save_channels_last],
+    partitioned=[save_images],
     backward=_PORTABLE.backward,
     lowered=[use_native_products, *_PORTABLE.lowered],
 )

@@ -7,13 +7,15 @@ import torch
 
 from ort_strategy.backends.cpu.symbolics import native
 from ort_strategy.errors import UnsupportedError
-from ort_strategy.ir import Shape, Size, TensorType, computing_dtype, layout_of
+from ort_strategy.ir import Graph, Node, Shape, Size, TensorType, Value, computing_dtype, layout_of, values_in
 from ort_strategy.ir.layout import channels_first, channels_last
 from ort_strategy.ops.batch_norm import channel_moments
 from ort_strategy.ops.builder import Builder
-from ort_strategy.ops.kept import NO_IMAGE_KERNEL
+from ort_strategy.ops.kept import NO_IMAGE_KERNEL, POOLING
 from ort_strategy.ops.registry import KeptInTorch
 from ort_strategy.ops.tensor import Tensor
+from ort_strategy.passes.partition import Backward
+from ort_strategy.passes.stored_images import save_channels_last
 
 
 def has_image_kernels(dtype: torch.dtype) -> bool:
@@ -23,6 +25,14 @@ def has_image_kernels(dtype: torch.dtype) -> bool:
 def require_image_kernels(x: Tensor) -> None:
     if not has_image_kernels(x.dtype):
         raise KeptInTorch(NO_IMAGE_KERNEL)
+
+
+def save_images(forward: Graph, backward: Backward) -> None:
+    def images_of(node: Node) -> list[Value]:
+        makes_images = node.op is torch.ops.aten.convolution.default or node.op in POOLING
+        return values_in(node.outputs) if makes_images and has_image_kernels(node.output.type.dtype) else []
+
+    save_channels_last(forward, backward, images_of)
 
 
 def per_axis(values: Sequence[Size], axes: int) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from ort_strategy.backends.cuda import casts, loss, products, rows
+from ort_strategy.backends.cuda import casts, images, loss, products, rows
 from ort_strategy.backends.cuda.dropout import dropout
 from ort_strategy.backends.cuda.emission import ProviderEmitter
 from ort_strategy.backends.cuda.gpu import Gpu
@@ -31,7 +31,7 @@ from ort_strategy.passes.fusion.rows import is_fusible
 from ort_strategy.runtime.plan import Plan, SessionStep
 from ort_strategy.runtime.providers import Provider
 
-__all__ = ["CudaBackend", "loss", "products"]
+__all__ = ["CudaBackend", "Gpu", "PluginProvider", "loss", "products"]
 
 aten = torch.ops.aten
 
@@ -81,17 +81,18 @@ class CudaBackend:
             return Passes(joint=[merge_duplicates], lowered=[use_torch_kernels])
         return Passes(
             joint=[merge_duplicates, casts.save_halves],
+            partitioned=[images.save_images],
             # cuBLAS has such products from Ampere on.
             backward=[casts.widen_gradients_early] if self.gpu.architecture >= 80 else [],
-            lowered=[use_torch_kernels, rows.fuse_rows, rows.batch_weight_kernels],
+            lowered=[use_torch_kernels, rows.unroll_short_sums, rows.fuse_rows, rows.batch_weight_kernels],
         )
 
     def memory_order(self, operands: Sequence[Layout]) -> tuple[int, ...] | None:
         """That of an image with its channels last, or of the first whole operand if its rows are its last dimension."""
-        for x in operands:
-            if len(x.shape) > 3 and x.has_channels_last:
-                return channels_last(len(x.shape))
-        whole = next((x for x in operands if all(stride != 0 for _, stride in x.runs())), None)
+        wholes = [x for x in operands if all(stride != 0 for _, stride in x.runs())]
+        if any(len(x.shape) > 3 and x.has_channels_last for x in wholes):
+            return channels_last(len(wholes[0].shape))
+        whole = next((x for x in wholes if x.runs()), None)
         if whole is None or len(whole.shape) < 3 or whole.strides[-1] != 1:
             return None
         dims = [dim for dim, size in enumerate(whole.shape[:-1]) if size != 1]
@@ -133,11 +134,4 @@ def _typical(stride: Size) -> float:
 
 @functools.cache
 def _warn_once_of_unfused(obstacle: str) -> None:
-    major = str(torch.version.cuda).partition(".")[0]
-    nvrtc = "nvidia-cuda-nvrtc-cu12" if major == "12" else f"nvidia-cuda-nvrtc=={major}.*"
-    warnings.warn(
-        f"NVRTC cannot be used ({obstacle}). Training is right, but nothing is fused on the GPU, so expect about "
-        f'eager\'s speed. Run: pip install "cuda-bindings=={major}.*" "{nvrtc}"',
-        ORTWarning,
-        stacklevel=1,
-    )
+    warnings.warn(obstacle, ORTWarning, stacklevel=1)

@@ -68,7 +68,11 @@ class _ProviderGraph:
             *(number for x in call.inputs for number in _packing(x, x in call.viewed)),
             *call.record,
             len(outputs),
-            *(number for position, x in outputs.items() for number in (position, *_packing(x, is_kernel))),
+            *(
+                number
+                for position, x in outputs.items()
+                for number in (position, *_packing(x, is_kernel and not x.type.order))
+            ),
         )
         self._add("Aten", call.inputs, list(outputs.values()), record, node.origin, **call.attributes)
 

@@ -4,6 +4,8 @@ import functools
 from importlib import resources
 from typing import Any
 
+import torch
+
 from ort_strategy.errors import UnsupportedError
 
 HEADER = resources.files(__package__).joinpath("rows.cuh").read_text(encoding="utf-8")
@@ -32,11 +34,16 @@ def compile_kernel(source: str, architecture: int) -> bytes:
 
 @functools.cache
 def obstacle(architecture: int) -> str | None:
-    """Why no kernel can be compiled for such a GPU."""
+    """Why no kernel can be compiled for such a GPU, and the cure."""
     try:
         compile_kernel("", architecture)
     except (ImportError, OSError, RuntimeError) as error:
-        return str(error).partition("\n")[0]
+        cause, major = str(error).partition("\n")[0], str(torch.version.cuda).partition(".")[0]
+        nvrtc = "nvidia-cuda-nvrtc-cu12" if major == "12" else f"nvidia-cuda-nvrtc=={major}.*"
+        return (
+            f"NVRTC cannot be used ({cause}). Training is right, but nothing is fused on the GPU, so expect about "
+            f'eager\'s speed. Run: pip install "cuda-bindings=={major}.*" "{nvrtc}"'
+        )
     return None
 
 

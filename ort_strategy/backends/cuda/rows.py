@@ -1,20 +1,42 @@
 """Row kernels as Launch nodes."""
 
+import functools
+import operator
 from collections.abc import Iterable
 
 from ort_strategy.backends.cuda.program import program_of
 from ort_strategy.backends.cuda.provider import DOMAIN
-from ort_strategy.ir import Node, OnnxOp, numel
+from ort_strategy.ir import Node, OnnxOp, Prim, Value, numel
 from ort_strategy.ops import Builder
 from ort_strategy.passes import fusion
+from ort_strategy.passes.fusion.rows import is_fusible
 from ort_strategy.passes.fusion.translation import Kernel
 
 LAUNCH = OnnxOp("Launch", DOMAIN)
 
 # Each part of a concatenation is a branch with its own copy of the code before it, so nested ones multiply.
 _DEEPEST_CONCAT = 2
+_LONGEST_UNROLLED = 8
 _MOST_BATCHED_TENSORS = 16
 _MOST_BATCHED_ELEMENTS = 2**24
+
+
+def unroll_short_sums(g: Builder) -> None:
+    """A sum of a few slices, such as the heads that share a key, is pointwise work that joins its neighbours."""
+
+    def rule(node: Node) -> Value | None:
+        if node.op is not Prim.SUM or len(node.kwargs["dims"]) > 1 or not is_fusible(node):
+            return None
+        x, (dim,) = node.args[0], node.kwargs["dims"]
+        if (
+            not isinstance(x.shape[dim], int)
+            or x.shape[dim] > _LONGEST_UNROLLED
+            or x.count(range(dim + 1, x.rank)) == 1
+        ):
+            return None
+        return functools.reduce(operator.add, (x.narrow(dim, index, 1) for index in range(x.shape[dim])))
+
+    g.rewrite(rule)
 
 
 def fuse_rows(g: Builder) -> None:

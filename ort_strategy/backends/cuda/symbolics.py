@@ -24,8 +24,6 @@ cuda.keep_in_torch(
             aten.baddbmm.default,
             aten.addmv.default,
             aten.mv.default,
-            aten.convolution.default,
-            aten.convolution_backward.default,
             aten.cudnn_batch_norm.default,
             aten.cudnn_batch_norm_backward.default,
             aten.native_dropout.default,

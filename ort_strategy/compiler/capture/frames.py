@@ -208,7 +208,9 @@ class FrameConverter:
             with (
                 self._observers.hidden_from_dynamo(),
                 opaque.bookkeeping_hidden_from_dynamo(),
-                dynamo_settings(memory.experience, owner if whole_call else None, unbroken=whole_call),
+                dynamo_settings(
+                    memory.experience, self._model.root, owner if whole_call else None, unbroken=whole_call
+                ),
                 symbolic_sizes(scope, self._model.root, resumed=code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)),
             ):
                 result = run_dynamo()

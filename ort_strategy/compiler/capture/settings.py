@@ -20,7 +20,6 @@ from ort_strategy.torch_compat.dynamo import functions_allowed_in_config
 from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 
 _SETTINGS = {
-    "allow_rnn": True,
     "skip_nnmodule_hook_guards": False,
     # A counter on a module becomes an input of the graph when it first changes.
     "allow_unspec_int_on_nn_module": True,
@@ -50,10 +49,13 @@ class Experience(defaultdict[pgo.CodeId, pgo.CodeState]):
 
 
 @contextlib.contextmanager
-def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, unbroken: bool) -> Iterator[None]:
+def dynamo_settings(
+    experience: Experience, root: nn.Module | None, whole_module: nn.Module | None, *, unbroken: bool
+) -> Iterator[None]:
     """Apply our settings. The caller holds Dynamo's compile lock.
 
     Args:
+        root: The model that the frame belongs to.
         whole_module: The module whose whole call the frame is, if it is one.
         unbroken: Whether a graph break ends the conversion.
     """
@@ -64,7 +66,7 @@ def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, u
     _set_error_on_graph_break(unbroken)
     try:
         with (
-            config.patch(_SETTINGS | {"ignore_logging_functions": ignored}),
+            config.patch(_SETTINGS | {"ignore_logging_functions": ignored, "allow_rnn": not _has_cudnn_rnn(root)}),
             functions_allowed_in_config(),
             tuples_keep_their_items(),
             checkpoints_may_lend_attributes(),
@@ -75,6 +77,12 @@ def dynamo_settings(experience: Experience, whole_module: nn.Module | None, *, u
     finally:
         pgo._CODE_STATE = shared_experience
         _set_error_on_graph_break(was_unbroken)
+
+
+def _has_cudnn_rnn(root: nn.Module | None) -> bool:
+    """Tracing unrolls a recurrent layer, which is many times slower than cuDNN. So there it stays in torch."""
+    layers = () if root is None else (module for module in root.modules() if isinstance(module, nn.RNNBase))
+    return any(weight.is_cuda for layer in layers for weight in layer.parameters())
 
 
 def _once_only_logging() -> list[Callable[..., Any]]:

@@ -17,18 +17,17 @@ pytestmark = pytest.mark.skipif(not (EXTENSION and torch.version.cuda), reason="
 
 START_PROVIDER = """
 import ctypes
-import onnx.parser
-from ort_strategy.runtime import providers
-from ort_strategy.runtime.ort import onnxruntime
+from ort_strategy.backends.onnx.cuda_provider import CUDA, CudaProvider
+from ort_strategy.runtime.ort import bindings, onnxruntime
+from ort_strategy.runtime.providers import trial_model
 
 ctypes.CDLL("./libcuda.so.1")
-provider = providers.CudaProvider(0, tf32=False)
-del provider.options["device_id"]  # Reading this one asks the driver.
+options = CudaProvider(0, tf32=False, deterministic=False).options
+del options["device_id"]  # Reading this one asks the driver.
 for extra in ({}, {"misspelt": "1"}):
-    provider.options |= extra
-    model = onnx.parser.parse_model(providers._TRIAL).SerializeToString()
+    session = bindings.InferenceSession(onnxruntime.SessionOptions(), trial_model(), False, False)
     try:
-        providers.Provider.load(provider, model, onnxruntime.SessionOptions())
+        session.initialize_session([CUDA], [options | extra], set())
     except Exception as error:
         print("refused:", *str(error).split())
 """

@@ -5,14 +5,16 @@ import ctypes
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ort_strategy import UnsupportedError
-from ort_strategy.runtime import providers
+from ort_strategy.backends.onnx import cuda_provider
 from ort_strategy.backends.onnx.interop import Interop
 from ort_strategy.runtime.native import installed_library
+from ort_strategy.runtime.ort import onnxruntime
 
 EXTENSION = installed_library("cuda_interop")
 pytestmark = pytest.mark.skipif(not (EXTENSION and shutil.which("c++")), reason="needs Linux and a C++ compiler")
@@ -129,10 +131,11 @@ def test_the_provider_works_on_its_own_device(cuda, monkeypatch, tf32):
         yield
         current.pop()
 
-    monkeypatch.setattr(providers, "_interop", lambda: cuda.interop)
+    monkeypatch.setattr(cuda_provider, "_interop", lambda: cuda.interop)
     monkeypatch.setattr(torch.cuda, "device", device)
-    provider = providers.CudaProvider(1, tf32)
-    assert (provider.options["device_id"], provider.memory.device_id()) == ("1", 1)
+    provider = cuda_provider.CudaProvider(1, tf32, deterministic=False)
+    assert (provider.options["device_id"], provider.memory().device_id()) == ("1", 1)
     assert provider.options["use_tf32"] == ("1" if tf32 else "0")
-    assert provider.ordered(lambda: (current[-1], cuda.calls()[1]))() == (1, "record 1 on 7")
+    session = SimpleNamespace(run_with_ortvaluevector=lambda: (current[-1], cuda.calls()[1]))
+    assert provider.runner(session, onnxruntime.RunOptions())() == (1, "record 1 on 7")
     assert current == [0]

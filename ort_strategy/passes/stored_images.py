@@ -1,20 +1,18 @@
 """Saves images for backward with their channels last, as the kernels leave them, rather than with eager's strides."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
-from ort_strategy.backends.cpu.images import has_image_kernels
 from ort_strategy.compiler.capture.operators import has_tag, root_of
-from ort_strategy.ir import Graph, Origin, Value, values_in
+from ort_strategy.ir import Graph, Node, Origin, Value, values_in
 from ort_strategy.ir.layout import channels_first, channels_last
 from ort_strategy.ops import symbolic_for
-from ort_strategy.ops.kept import POOLING
 from ort_strategy.passes.partition import Backward
 
 aten = torch.ops.aten
 
-_MAKE_IMAGES = {aten.convolution.default, *POOLING}
 # Beside the pointwise operators.
 _KEEP_IMAGES = {
     aten._native_batch_norm_legit.no_stats,
@@ -37,10 +35,13 @@ _KEEP_IMAGES = {
 }
 
 
-def save_channels_last(forward: Graph, backward: Backward) -> None:
-    """Both graphs get a transposition, which lowering makes free. An operator left in torch sees eager's strides."""
+def save_channels_last(forward: Graph, backward: Backward, images_of: Callable[[Node], list[Value]]) -> None:
+    """`images_of` gives the results, and any operands, that the back end's kernel for a node has channels last.
+
+    Both graphs get a transposition, which lowering makes free. An operator left in torch sees eager's strides.
+    """
     first_saved = len(forward.outputs) - backward.saved
-    images = _likely_images(forward) - set(map(root_of, values_in(forward.outputs[:first_saved])))
+    images = _likely_images(forward, images_of) - set(map(root_of, values_in(forward.outputs[:first_saved])))
     graph, restored = backward.graph, {}
     nodes, graph.nodes = graph.nodes, []
     for position, value in enumerate(forward.outputs[first_saved:]):
@@ -53,17 +54,13 @@ def save_channels_last(forward: Graph, backward: Backward) -> None:
     graph.reconnect(restored)
 
 
-def _likely_images(graph: Graph) -> set[Value]:
+def _likely_images(graph: Graph, images_of: Callable[[Node], list[Value]]) -> set[Value]:
     """The values that lowering will give their channels last. A wrong guess costs only a copy."""
     images: set[Value] = set()
     for node in graph.nodes:
-        if node.op in _MAKE_IMAGES:
-            gives_images = has_image_kernels(node.output.type.dtype)
-        else:
-            keeps = node.op in _KEEP_IMAGES or (has_tag(node.op, torch.Tag.pointwise) and symbolic_for(node.op))
-            gives_images = bool(keeps) and not images.isdisjoint(node.inputs)
-        if gives_images:
-            images.update(value for value in values_in(node.outputs) if len(value.type.shape) > 2)
+        keeps = node.op in _KEEP_IMAGES or (has_tag(node.op, torch.Tag.pointwise) and symbolic_for(node.op))
+        found = values_in(node.outputs) if keeps and not images.isdisjoint(node.inputs) else images_of(node)
+        images.update(value for value in found if len(value.type.shape) > 2)
     return images
 
 

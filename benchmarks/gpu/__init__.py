@@ -1,0 +1,1 @@
+"""Whole training steps on a GPU, under bfloat16 autocast."""

@@ -1,0 +1,37 @@
+"""The benchmark's models train on the provider, and each of their kernels is sound."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from gpu_kit import HAS_GPU, assert_trains_as_eager, check_without_a_gpu
+from torch import nn
+
+from ort_strategy import report
+
+WORKLOADS = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "workloads.py"))
+NAMES = list(WORKLOADS["WORKLOADS"])
+DTYPES = [torch.bfloat16, None, torch.float16]
+
+
+def cases():
+    """By default each model runs once, in one dtype or another."""
+    for position, name in enumerate(NAMES):
+        for dtype in DTYPES:
+            is_default = HAS_GPU or dtype is DTYPES[position % 2]
+            yield pytest.param(name, dtype, id=f"{name}-{dtype}", marks=[] if is_default else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(cases()))
+def test_gradients_are_eagers(device, launches, name, dtype):
+    model, batches = WORKLOADS["build"](name)
+    for module in model.modules():
+        module.training = isinstance(module, nn.BatchNorm2d)  # The two sides would draw different dropout masks.
+    rows = None if HAS_GPU else 3  # The simulator runs one thread at a time.
+    batches = [[x[:rows].to(device) for x in batch] for batch in batches[:2]]
+
+    ran = report(assert_trains_as_eager(model.to(device), batches, dtype))
+    assert (ran.exports, ran.ort_calls) == (1, 2 * len(batches)), "forward and backward are one session each"
+    assert launches and ran.ort_nodes > 2 * ran.torch_nodes
+    check_without_a_gpu(launches)
