@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ort_strategy.ops import kept
-from ort_strategy.ops.registry import built_in_symbolics
+from ort_strategy.ops import kept, registry
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- The rest of this page is written by generate_operators.py. -->"
@@ -22,9 +21,9 @@ def _table(title: str, heading: str, rows: dict[str, Iterable[Any]]) -> str:
 
 def page() -> str:
     families = defaultdict(list)
-    for op, symbolic in built_in_symbolics().items():
+    for op, symbolic in registry.built_in.items():
         module = getattr(symbolic, "func", symbolic).__module__
-        if op.namespace == "aten" and module != kept.__name__:
+        if op.namespace == "aten" and module != registry.__name__:
             families[module.rpartition(".")[2].replace("_", " ")].append(op)
     tables = [
         _table("Operators with a symbolic", "Family", dict(sorted(families.items()))),

@@ -14,4 +14,5 @@ _REMOVED = {"boxed_forward_device_index"}.intersection(inspect.signature(prepare
 def prepare_module(module: fx.GraphModule, inputs: Sequence[Any], decompositions: dict[Any, Any]) -> tuple[Any, ...]:
     """The function to trace, its fake inputs, and the settings to trace it with."""
     flags: dict[str, Any] = {"keep_inference_input_mutations": False, "ignore_shape_env": False, "flatten": False}
-    return prepare_aot_module_simplified(module, inputs, None, decompositions, **flags | dict.fromkeys(_REMOVED))
+    flags.update(dict.fromkeys(_REMOVED))
+    return prepare_aot_module_simplified(module, inputs, None, decompositions, **flags)

@@ -44,21 +44,24 @@ def test_registration_takes_effect_on_an_exported_model_and_can_be_undone(wrap):
     pair = Pair(Net(lambda self, h: halve(h)), wrap, in_torch=["tests.halve"])
     with pytest.warns(ORTWarning, match="tests.halve"):
         pair.check()
-    sessions_around_it = pair.report.ort_calls
 
-    def sessions_of_a_step():
-        before = pair.report.ort_calls
-        pair.check()
-        return pair.report.ort_calls - before
+    def runs_in_torch():
+        with torch.profiler.profile() as profile:
+            pair.check()
+        # The eager copy calls it once in any case.
+        return [event.name for event in profile.events()].count("tests::halve") > 1
 
+    assert runs_in_torch()
     register_symbolic(halve)(halve_in_onnx)
-    assert sessions_of_a_step() == 2 < sessions_around_it
+    pair.check()
+    assert not runs_in_torch()
     register_symbolic("tests::halve")(halve_in_onnx)
     pair.check()
     assert pair.report.exports == 2
     unregister_symbolic(torch.ops.tests.halve)
     with pytest.warns(ORTWarning, match="tests.halve"):
-        assert sessions_of_a_step() == sessions_around_it
+        pair.check()
+    assert runs_in_torch()
 
 
 @pytest.mark.parametrize(

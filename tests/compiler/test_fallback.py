@@ -9,10 +9,11 @@ import onnx
 import pytest
 import torch
 from capture_kit import Net, Pair, assert_on_ort, products_in_torch, step
+from kernel_use import needs_kernels
 
-from ort_strategy import ORTModule, UnsupportedError
+from ort_strategy import ORTModule, UnsupportedError, report
+from ort_strategy.compiler import fallbacks
 from ort_strategy.errors import ORTWarning
-from ort_strategy.runtime import executor
 from ort_strategy.runtime.session import Session
 
 
@@ -56,7 +57,7 @@ def test_a_graph_that_onnx_runtime_refuses_runs_in_torch(monkeypatch):
             raise UnsupportedError("ONNX Runtime refuses it: out of order")
         return Session(model, *settings)
 
-    monkeypatch.setattr(executor, "Session", refuse)
+    monkeypatch.setattr("ort_strategy.backends.onnx.model.Session", refuse)
     pair = Pair(Net(lambda self, h: torch.nn.functional.dropout(h, 0.5)))
     x = torch.randn(50, 4)
     with pytest.warns(ORTWarning, match="out of order"):
@@ -67,6 +68,30 @@ def test_a_graph_that_onnx_runtime_refuses_runs_in_torch(monkeypatch):
     torch.testing.assert_close(
         (last.weight * gradients[2]).sum() + (last.bias * gradients[3]).sum(), 2 * output.square().mean()
     )
+
+
+def test_a_device_without_a_provider_trains_in_torch_with_one_warning():
+    fallbacks._warn_once.cache_clear()
+    model, x = ORTModule(Net().to("meta")), torch.empty(5, 4, device="meta")
+    with pytest.warns(ORTWarning, match="no provider for meta tensors. Move the model") as caught:
+        model(x).sum().backward()
+        with torch.no_grad():
+            model.eval()(x)
+    assert [warning.category for warning in caught].count(ORTWarning) == 1
+    assert model.module.first.weight.grad.shape == (8, 4)
+    assert (report(model).exports, report(model).ort_calls) == (2, 0)
+    with pytest.raises(UnsupportedError, match=r"strict is set.*meta"):
+        ORTModule(Net().to("meta"), {"strict": True})(x)
+
+
+@needs_kernels
+@pytest.mark.filterwarnings("ignore:These run in torch")
+def test_an_operator_with_no_symbolic_is_called_from_inside_the_session():
+    pair = Pair(Net(lambda self, h: (h + 2).lgamma().cummax(1).values), in_torch=["aten.lgamma", "aten.di", "aten.cum"])
+    pair.check()
+    assert pair.report.ort_calls == 2
+    assert {"aten.lgamma.default", "aten.cummax.default"} <= {each.op for each in pair.report.fallbacks}
+    assert pair.report.torch_nodes == 3
 
 
 def test_sizes_that_depend_on_data():
@@ -98,3 +123,13 @@ def test_save_onnx_says_where_it_cannot_write(tmp_path):
     (tmp_path / "file").unlink()
     model(torch.randn(5, 4))
     assert_on_ort(model)
+
+
+def test_save_ir_writes_the_graphs_after_each_pass_even_if_they_are_cached(tmp_path):
+    Pair(Net()).check()
+    Pair(Net(), save_ir=tmp_path).check()
+    texts = {re.sub(r"graph_\d+_\d+_", "", file.stem): file.read_text() for file in sorted(tmp_path.iterdir())}
+    stages = ["joint_trace", "forward_partition", "forward_lower", "backward_specialise", "backward_lower"]
+    assert [name for name in texts if name in stages] == stages
+    assert "aten.tanh_backward.default(" in texts["joint_trace"]
+    assert "= tanh(" in texts["forward_lower"] and "aten.tanh" not in texts["forward_lower"]

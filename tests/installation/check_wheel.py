@@ -15,9 +15,10 @@ assert "-py3-none-" in path.name, "it is tied to one Python"
 
 libraries = ["cpu_probe", "kernels_portable"]
 libraries += ["kernels_avx2", "kernels_avx512"] if platform.machine() == "x86_64" else []
-libraries += ["cuda_interop"] if sys.platform == "linux" else []
+libraries += ["cuda_interop", "cuda_provider"] if sys.platform == "linux" else []
 expected = {
     "ort_strategy/py.typed",
+    "ort_strategy/backends/cuda/rows.cuh",
     *(f"ort_strategy/lib/{name}.so" for name in libraries),
     *(file.relative_to(CHECKOUT).as_posix() for file in CHECKOUT.glob("ort_strategy/**/*.py")),
     *(f"ort_strategy/{file.relative_to(CHECKOUT).as_posix()}" for file in CHECKOUT.glob("callbacks/**/*.py")),

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 from kernel_use import leaf, matches_eager, running_on_ort
 
-from ort_strategy.runtime import target
+from ort_strategy import backends
 from ort_strategy.runtime.ort import IS_TRAINING_BUILD
 
 
 @pytest.fixture(autouse=True)
 def _without_native_kernels(monkeypatch):
-    monkeypatch.setattr(target, "kernel_library", lambda: None)
+    monkeypatch.setattr(backends, "kernel_library", lambda: None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

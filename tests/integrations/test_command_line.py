@@ -23,12 +23,20 @@ def test_doctor_lists_the_installation(capsys):
 
 def test_doctor_says_why_a_gpu_would_go_unused(monkeypatch, capsys):
     one_gpu = "import torch; torch.cuda.device_count = torch.cuda.is_available = lambda: 1"
-    no_provider = "from ort_strategy.runtime.ort import onnxruntime; onnxruntime.get_available_providers = list"
-    monkeypatch.setattr(doctor, "_CUDA_PROBE", f"{one_gpu}\n{no_provider}{doctor._CUDA_PROBE}")
+    unfit = """
+from types import SimpleNamespace
+from ort_strategy.backends.cuda import nvrtc, provider
+torch.cuda.get_device_properties = lambda _: SimpleNamespace(name="X1", major=9, minor=0, multi_processor_count=1)
+provider.installed_library = lambda name: None
+nvrtc.compile_kernel = lambda *_: __import__("absent")
+"""
+    monkeypatch.setattr(doctor, "_CUDA_PROBE", one_gpu + unfit + doctor._CUDA_PROBE)
     monkeypatch.setattr(doctor, "_installed", lambda installed=doctor._installed: installed() | {"torch": "2.99.0"})
     assert main(["doctor"]) == 1
     output = " ".join(capsys.readouterr().out.split())
-    assert re.search(r"has no CUDA provider\. Cure: Run: pip uninstall -y \S+ && pip install onnxruntime-gpu", output)
+    assert "GPUs X1" in output
+    assert re.search(r"would train in torch, because .*\. Cure: ", output)
+    assert re.search(r"NVRTC cannot be used \(No module named 'absent'\).* Cure: pip install \"cuda-bindings", output)
     assert "torch 2.99.0 is not among the tested releases" in output
 
 

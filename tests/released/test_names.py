@@ -2,6 +2,7 @@
 
 import inspect
 from importlib.metadata import EntryPoint
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -117,14 +118,12 @@ def resolved(entry_point):
     return EntryPoint("", entry_point, "").load()
 
 
-def test_the_entry_point_for_torch_names_the_strategies(monkeypatch):
+def test_the_entry_point_for_torch_names_the_strategies():
     names = {"ort", "ort_find_unused_parameters_true", "ort_spawn", "ort_notebook"}
     registries = (pl.strategies.StrategyRegistry, STRATEGY_REGISTRY)
-    for registry in registries:
-        for name in names:
-            monkeypatch.delitem(registry, name, raising=False)
-    resolved("ort_strategy.integrations.autoload:install")()
-    assert [names - set(registry) for registry in registries] == [set(), set()]
+    with mock.patch.dict(registries[0], clear=True), mock.patch.dict(registries[1], clear=True):
+        resolved("ort_strategy.integrations.autoload:install")()
+        assert [names - set(registry) for registry in registries] == [set(), set()]
 
 
 def test_the_entry_point_for_dynamo_trains_on_ort():

@@ -41,7 +41,7 @@ def net(function):
 def forbid_compiling(monkeypatch):
     def forbid():
         monkeypatch.delattr(aot, "trace")
-        monkeypatch.delattr(pipeline, "compile_plan")
+        monkeypatch.delattr(pipeline, "lower")
 
     return forbid
 
@@ -195,7 +195,7 @@ def test_another_installation_misses(monkeypatch):
 
 def test_the_installation_is_known_by_its_files_and_versions(monkeypatch):
     before = list(key._installation())
-    assert {"compiler/partition.py", "symbolics/products.py"} < {part[0] for part in before}
+    assert {"passes/partition.py", "ops/products.py"} < {part[0] for part in before}
     for library in (torch, key.onnxruntime):
         with monkeypatch.context() as patch:
             patch.setattr(library, "__version__", "0")

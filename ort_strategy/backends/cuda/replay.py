@@ -111,7 +111,7 @@ class _Recording:
         self._graph.replay()
         # Times True is the one exact copy of any dtype that allocates its results in a single call.
         copies = [copy for storages in self._storages for copy in torch._foreach_mul(storages, True)]
-        return [view and copies[view[0]].as_strided(*view[1:]) for view in self._views]  # type: ignore[misc]
+        return [view and copies[view[0]].as_strided(*view[1:]) for view in self._views]
 
 
 def _address(x: Tensor) -> int:

@@ -124,7 +124,7 @@ def test_half_precision_images_keep_their_channels_last(device, launches, groups
     net = nn.Sequential(first, nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 16, 1), nn.MaxPool2d(2))
     model = Calls(net).to(device)
     model.register_forward_hook(lambda module, inputs, y: (y.float().square().mean(), y))
-    x = torch.randn(3, 8, 10, 10, device=device) + 4
+    x = torch.randn(3, 8, 10, 10, device=device)
     wrapped = assert_trains_as_eager(model, [[x]], torch.bfloat16)
     with torch.autocast(device.type, torch.bfloat16):
         assert wrapped(x)[1].stride() == model(x)[1].stride()
@@ -155,7 +155,7 @@ def test_autocast_casts_weights_together_and_saves_one_copy_of_an_input(device, 
             return sum(F.linear(x, weight) for weight in weights)
 
     inputs = [leaf(device, 5, 8), *(torch.nn.Parameter(leaf(device, 16, 8)) for _ in range(3))]
-    check(three_layers, *inputs)
+    assert_same(on_ort(three_layers, *inputs), outcome(three_layers, inputs), TOLERANCES[torch.bfloat16])
     written = Counter(tuple(shape) for each in launches for dtype, shape in each.buffers if dtype == torch.bfloat16)
     assert written[5, 8] == 1
     assert any(each.buffers.count((torch.bfloat16, [16, 8])) == 3 for each in launches)

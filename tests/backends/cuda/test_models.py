@@ -1,7 +1,8 @@
 """The benchmark's models train on the provider, and each of their kernels is sound."""
 
-import runpy
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,14 +11,16 @@ from torch import nn
 
 from ort_strategy import report
 
-WORKLOADS = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "workloads.py"))
-NAMES = list(WORKLOADS["WORKLOADS"])
+# The checkout is not on the path, or its source would hide the package that is installed.
+with mock.patch.object(sys, "path", [str(Path(__file__).parents[3]), *sys.path]):
+    from benchmarks import workloads
+
 DTYPES = [torch.bfloat16, None, torch.float16]
 
 
 def cases():
     """By default each model runs once, in one dtype or another."""
-    for position, name in enumerate(NAMES):
+    for position, name in enumerate(workloads.WORKLOADS):
         for dtype in DTYPES:
             is_default = HAS_GPU or dtype is DTYPES[position % 2]
             yield pytest.param(name, dtype, id=f"{name}-{dtype}", marks=[] if is_default else pytest.mark.slow)
@@ -25,7 +28,7 @@ def cases():
 
 @pytest.mark.parametrize(("name", "dtype"), list(cases()))
 def test_gradients_are_eagers(device, launches, name, dtype):
-    model, batches = WORKLOADS["build"](name)
+    model, batches = workloads.build(name)
     for module in model.modules():
         module.training = isinstance(module, nn.BatchNorm2d)  # The two sides would draw different dropout masks.
     rows = None if HAS_GPU else 3  # The simulator runs one thread at a time.
