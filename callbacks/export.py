@@ -12,12 +12,12 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from ort_strategy.callbacks.rehearsal import StepEnded, copy_batch, rehearsal, run_step, takes_iterator
-from ort_strategy.compiler.capture.modules import uncompiled
+from ort_strategy.callbacks.dry_run import StepEnded, copy_batch, dry_run, run_step, takes_iterator
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.integrations.lightning_base import Callback, has_forward
 from ort_strategy.integrations.sharding import sharded_parameters
 from ort_strategy.module import ORTModule
+from ort_strategy.torch_compat.modules import uncompiled
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -152,7 +152,7 @@ def _to_device(value: Any, device: torch.device) -> Any:
 
 
 def _observe_call(trainer: Any, root: Any, target: nn.Module, batch: Any) -> Call:
-    """Rehearse the first training step as far as its call of `target`."""
+    """Dry-run the first training step as far as its call of `target`."""
     calls: list[Call] = []
 
     def intercept(*args: Any, **kwargs: Any) -> NoReturn:
@@ -160,7 +160,7 @@ def _observe_call(trainer: Any, root: Any, target: nn.Module, batch: Any) -> Cal
         raise StepEnded(None)
 
     if batch is not None:
-        with rehearsal(trainer, root):
+        with dry_run(trainer, root):
             target.forward = intercept
             run_step(trainer, root, _to_device(batch, root.device), 0)
     if not calls:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ort_strategy.callbacks.capture import find_wrapping
-from ort_strategy.callbacks.rehearsal import rehearsal, run_step, takes_iterator
+from ort_strategy.callbacks.dry_run import dry_run, run_step, takes_iterator
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.integrations.lightning_base import Callback
 from ort_strategy.integrations.sharding import sharded_parameters
@@ -92,7 +92,7 @@ def _run_both(trainer: Any, wrapping: Wrapping, batch: Any, batch_idx: int) -> t
 
 
 def _run(trainer: Any, module: Any, batch: Any, batch_idx: int) -> _Outcome:
-    with rehearsal(trainer, module):
+    with dry_run(trainer, module):
         before = _random_state(module.device)
         result = run_step(trainer, module, batch, batch_idx)
         loss = result.get("loss") if isinstance(result, Mapping) else result

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ort_strategy.diagnostics.report import Report, report
 from ort_strategy.integrations.lightning_base import Callback
-from ort_strategy.reporting import Report, report
 
 _COUNTS = ("exports", "export_seconds", "ort_calls", "ort_nodes", "torch_nodes")
 

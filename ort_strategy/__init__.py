@@ -6,20 +6,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ort_strategy.compiler.capture.bridges import register_autograd_bridge as register_autograd_bridge
     from ort_strategy.debug import DebugOptions as DebugOptions
     from ort_strategy.debug import LogLevel as LogLevel
+    from ort_strategy.diagnostics.report import report as report
     from ort_strategy.errors import UnsupportedError as UnsupportedError
     from ort_strategy.integrations.fabric import ORTFabricStrategy as ORTFabricStrategy
     from ort_strategy.integrations.strategy import ORTStrategy as ORTStrategy
     from ort_strategy.module import ORTModule as ORTModule
+    from ort_strategy.ops.bridges import register_autograd_bridge as register_autograd_bridge
     from ort_strategy.ops.registry import register_gradient as register_gradient
     from ort_strategy.ops.registry import register_symbolic as register_symbolic
     from ort_strategy.ops.registry import unregister_symbolic as unregister_symbolic
     from ort_strategy.options import Options as Options
     from ort_strategy.options import SkipCheck as SkipCheck
     from ort_strategy.passes.subgraphs import symbolic_override as symbolic_override
-    from ort_strategy.reporting import report as report
 
 _HOMES = {
     "DebugOptions": "debug",
@@ -30,10 +30,10 @@ _HOMES = {
     "Options": "options",
     "SkipCheck": "options",
     "UnsupportedError": "errors",
-    "register_autograd_bridge": "compiler.capture.bridges",
+    "register_autograd_bridge": "ops.bridges",
     "register_gradient": "ops.registry",
     "register_symbolic": "ops.registry",
-    "report": "reporting",
+    "report": "diagnostics.report",
     "symbolic_override": "passes.subgraphs",
     "unregister_symbolic": "ops.registry",
 }

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ort_strategy.compiler.capture.calls import Capture
-from ort_strategy.compiler.capture.doorways import untraced
 from ort_strategy.compiler.registrations import Registrations
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.diagnostics.statistics import statistics_of
+from ort_strategy.dynamo.call_hooks import untraced
+from ort_strategy.dynamo.calls import Capture
 from ort_strategy.errors import ORTWarning
-from ort_strategy.ledger import ledger_of
 from ort_strategy.options import Options, as_options
 
 # Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.
@@ -78,7 +78,7 @@ class ORTModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state.pop("registrations", None)
         options, debug = state["_ort_settings"]
-        capture = Capture(state["module"], options, ledger_of(self), debug)
+        capture = Capture(state["module"], options, statistics_of(self), debug)
         vars(self).update(state, _ort_capture=capture, forward=_with_signature_of(state["module"], capture))
 
     def __getattr__(self, name: str) -> Any:

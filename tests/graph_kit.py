@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 from ort_strategy import Options
 from ort_strategy.compiler.graph import compile_graph
 from ort_strategy.debug import DebugOptions
+from ort_strategy.diagnostics.statistics import PROCESS, Export
 from ort_strategy.errors import ORTWarning
-from ort_strategy.ledger import PROCESS, Export
 
 _KERNEL_LIBRARY = "ort_strategy.backends.kernel_library"
 

@@ -114,7 +114,7 @@ def _infinity_as_nan(x):
 
 
 def check(sample, variant):
-    """Asserts that the results and gradients are eager's, and gives the fallbacks."""
+    """Asserts that the results and gradients are eager's, and gives all that ran in torch, on purpose or not."""
     try:
         expected = outcome(sample, sample.tensors)
     except Exception:
@@ -126,4 +126,4 @@ def check(sample, variant):
     if variant.spoiled:
         actual, expected = pytree.tree_map_only(torch.Tensor, _infinity_as_nan, (actual, expected))
     assert_same(actual, expected)
-    return compiled.fallbacks
+    return compiled.export.fallbacks

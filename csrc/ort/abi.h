@@ -1,5 +1,5 @@
 // The part of ONNX Runtime's C ABI that the kernels use. Its wheels carry no headers.
-// tests/kernels/test_abi.py checks every position here against the real header.
+// tests/backends/test_abi.py checks every position here against the real header.
 #pragma once
 
 #include <cstddef>

@@ -1,5 +1,5 @@
 // The part of ONNX Runtime's C ABI that a plug-in execution provider uses.
-// tests/backends/cpu/kernels/test_abi.py checks every position here against the real header.
+// tests/backends/test_abi.py checks every position here against the real header.
 #pragma once
 
 #include "ort/abi.h"

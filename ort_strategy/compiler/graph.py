@@ -11,27 +11,27 @@ from typing import Any
 from torch import fx
 
 from ort_strategy import backends
+from ort_strategy.aot import tracing
+from ort_strategy.aot.checkpoints import as_in_eager
+from ort_strategy.compiler.cache.description import share_memory
 from ort_strategy.compiler.cache.entry import Entry
-from ort_strategy.compiler.capture import aot
-from ort_strategy.compiler.capture.checkpoints import as_in_eager
-from ort_strategy.compiler.capture.function import Runner, unwrapping_leftovers
-from ort_strategy.compiler.capture.identity import share_memory
-from ort_strategy.compiler.capture.progress import announced
-from ort_strategy.compiler.capture.replay import Replay
-from ort_strategy.compiler.capture.watches import inner_uses
-from ort_strategy.compiler.fallbacks import record_device_without_provider, record_fallbacks
 from ort_strategy.compiler.pipeline import Compiled, Pipeline, decompositions
 from ort_strategy.compiler.saving import IRWriter, save_models
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.diagnostics.fallbacks import record_device_without_provider, record_fallbacks
+from ort_strategy.diagnostics.progress import announced
+from ort_strategy.diagnostics.statistics import Export, Fallback, active_statistics
 from ort_strategy.errors import UnsupportedDevice, UnsupportedError
-from ort_strategy.ir import Graph
-from ort_strategy.ledger import Export, Fallback, active_ledger
+from ort_strategy.ir import Graph, Signature
 from ort_strategy.ops.registry import user_gradients
 from ort_strategy.options import Options
 from ort_strategy.passes.partition import Backward
 from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
+from ort_strategy.runtime.function import Runner, unwrapping_leftovers
+from ort_strategy.runtime.gradient_hooks import inner_uses
+from ort_strategy.runtime.replay import Replay
 from ort_strategy.runtime.sizes import readings
 
 Present = tuple[bool, ...]
@@ -42,8 +42,8 @@ Present = tuple[bool, ...]
 class Program:
     """All that is known of a graph once it is traced. The disk cache pickles this."""
 
-    signature: aot.Signature
-    convention: aot.Convention
+    signature: Signature
+    convention: tracing.Convention
     obstacle_to_replay: str | None
     forward: Graph
     backward: Backward
@@ -81,7 +81,7 @@ def compile_graph(
 
 
 def _trace(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, entry: Entry) -> Program:
-    joint, signature, convention = aot.trace(module, inputs, pipeline.overrides(), decompositions())
+    joint, signature, convention = tracing.trace(module, inputs, pipeline.overrides(), decompositions())
     if signature.mutated and share_memory(inputs):
         entry.give_up("it changes an input in place, and AOTAutograd guards on how inputs overlap")
     forward, backward = pipeline.split(joint, signature)
@@ -98,7 +98,7 @@ class _Plans:
         self._options, self._debug = pipeline.options, debug
         self._backwards: dict[Present, Executor] = {}
         self._lock = threading.Lock()
-        self._ledger = active_ledger.get()
+        self._statistics = active_statistics.get()
 
     def forward(self) -> Executor:
         return self._load(None, "forward")
@@ -109,7 +109,7 @@ class _Plans:
                 self._lock,
                 _timed(self._export),
                 warnings_as_set_by(self._debug),
-                announced(self._ledger, "a backward pass"),
+                announced(self._statistics, "a backward pass"),
             ):
                 if present not in self._backwards:
                     self._backwards[present] = self._load(present, f"backward{len(self._backwards) or ''}")
@@ -131,9 +131,9 @@ class _Plans:
             if not known:
                 self._program.compiled[present] = compiled
                 self._entry.store(self._program)
-        record_fallbacks(compiled.statistics.fallbacks, self._options, self._export)
-        self._export.ort_nodes += compiled.statistics.ort_nodes
-        self._export.torch_nodes += len(compiled.statistics.fallbacks)
+        record_fallbacks(compiled.placement.fallbacks, self._options, self._export)
+        self._export.ort_nodes += compiled.placement.ort_nodes
+        self._export.torch_nodes += len(compiled.placement.fallbacks)
         return executor
 
     def _compile(self, present: Present | None, refusal: str | None = None) -> Compiled:
@@ -145,7 +145,7 @@ class _Plans:
         if compiled.reference is None:
             before_backward = present is None and self._program.convention.has_backward
             return Executor(compiled.plan, self._options, before_backward=before_backward)
-        on_difference = functools.partial(self._record_difference, compiled.statistics.ort_nodes)
+        on_difference = functools.partial(self._record_difference, compiled.placement.ort_nodes)
         return ComparedExecutor(compiled.plan, self._options, compiled.reference, on_difference)
 
     def _record_difference(self, nodes: int, difference: str) -> None:

@@ -9,22 +9,21 @@ import torch
 from torch import fx
 
 from ort_strategy.compiler import reference
-from ort_strategy.compiler.capture.aot import Signature
-from ort_strategy.compiler.capture.operators import core_decompositions, is_composite
 from ort_strategy.compiler.saving import IRWriter
-from ort_strategy.ir import Graph
+from ort_strategy.ir import Graph, Signature
 from ort_strategy.ops import symbolic_for
 from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.passes import gradients, selections, sparse_gradients
-from ort_strategy.passes.lowering import Statistics, lower
+from ort_strategy.passes.lowering import Placement, lower
 from ort_strategy.passes.partition import Backward, partition
 from ort_strategy.passes.scheduling import schedule
 from ort_strategy.passes.specialisation import specialise
 from ort_strategy.passes.subgraphs import with_subgraph
 from ort_strategy.runtime.comparison import Reference
 from ort_strategy.runtime.plan import Plan
+from ort_strategy.torch_compat.operators import core_decompositions, is_composite
 
 aten = torch.ops.aten
 
@@ -32,7 +31,7 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class Compiled:
     plan: Plan
-    statistics: Statistics
+    placement: Placement
     reference: Reference | None = None
     """What the first call is compared with, if the plan is not proven."""
 
@@ -90,14 +89,14 @@ class Pipeline:
         if obstacle := reference.obstacle_to_comparison(graph):
             return self._plan(part, graph, activations, obstacle)
         in_torch = self._plan(f"{part}_reference", graph, activations, "it is the reference").plan
-        return Compiled(compiled.plan, compiled.statistics, reference.reference_for(graph, in_torch))
+        return Compiled(compiled.plan, compiled.placement, reference.reference_for(graph, in_torch))
 
     def _plan(self, part: str, graph: Graph, activations: Collection[int], refusal: str | None) -> Compiled:
         """`activations` are the positions of the inputs that are worth freeing early."""
-        g, statistics = lower(graph, self.backend, refusal)
+        g, placement = lower(graph, self.backend, refusal)
         self.writer.write(part, "lower", g.graph)
         self._run(self.backend.passes.lowered, part, g.graph, g)
-        return Compiled(schedule(g.graph, self.backend, [g.graph.inputs[i] for i in activations]), statistics)
+        return Compiled(schedule(g.graph, self.backend, [g.graph.inputs[i] for i in activations]), placement)
 
     def _run(self, passes: Iterable[Callable[..., None]], part: str, graph: Graph, *arguments: Any) -> None:
         for each in passes:

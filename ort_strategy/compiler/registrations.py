@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ort_strategy.compiler.capture import bridges
-from ort_strategy.ops import registry
+from ort_strategy.ops import bridges, registry
 
 
 class Registrations:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ort_strategy.compiler.capture.progress import announce_exports
-from ort_strategy.compiler.capture.tree import CapturedTree
+from ort_strategy.diagnostics.progress import announce_exports
+from ort_strategy.diagnostics.statistics import statistics_of
+from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES
 from ort_strategy.integrations.deferred import DeferredStrategy
 from ort_strategy.integrations.wrapping import is_metric, is_redirected, keep_bookkeeping_in_python
-from ort_strategy.ledger import ledger_of
 from ort_strategy.options import Options, as_options
 
 if TYPE_CHECKING:
@@ -43,5 +43,5 @@ class ORTFabricStrategy(DeferredStrategy, Strategy):
         keep_bookkeeping_in_python()
         CapturedTree(module, self.options, leave_out=is_metric, look_through=is_redirected)
         if self.is_global_zero:
-            announce_exports(ledger_of(module), print)
+            announce_exports(statistics_of(module), print)
         return super().setup_module(module)

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import ort_strategy
-from ort_strategy.ledger import PROCESS
+from ort_strategy.diagnostics.statistics import PROCESS
 
 
 @dataclass

@@ -11,15 +11,15 @@ from typing import Any
 
 from torch import nn
 
-from ort_strategy.compiler.capture.methods import captured_method
-from ort_strategy.compiler.capture.opaque import keep_in_python
-from ort_strategy.compiler.capture.progress import announce_exports
-from ort_strategy.compiler.capture.sizes import symbolic_integers
-from ort_strategy.compiler.capture.tree import CapturedTree
+from ort_strategy.diagnostics.progress import announce_exports
+from ort_strategy.diagnostics.statistics import statistics_of
+from ort_strategy.dynamo.methods import captured_method
+from ort_strategy.dynamo.sizes import symbolic_integers
+from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES
-from ort_strategy.ledger import ledger_of
 from ort_strategy.options import Options
+from ort_strategy.torch_compat.dynamo import keep_in_python
 
 _LIGHTNING = tuple(f"{package}." for package in (*TRAINER_PACKAGES, *FABRIC_PACKAGES))
 _BOOKKEEPING = {
@@ -55,7 +55,7 @@ class Wrapping:
         _drop_torch_compile(module)
         keep_bookkeeping_in_python()
         self._tree = self._capture(options)
-        announce_exports(ledger_of(module), module.print)
+        announce_exports(statistics_of(module), module.print)
 
     def begin_step(self, training: bool = False) -> None:
         self.end_step()
@@ -103,7 +103,7 @@ class Wrapping:
     def undo(self) -> None:
         self.end_step()
         self._tree.restore()
-        announce_exports(ledger_of(self.module), None)
+        announce_exports(statistics_of(self.module), None)
 
     def _capture(self, options: Options) -> CapturedTree:
         return CapturedTree(self.module, options, leave_out=is_metric, look_through=self._runs_in_python)

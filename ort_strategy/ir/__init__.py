@@ -1,6 +1,6 @@
 """The compiler's graphs: small, typed, picklable, and free of torch's tracing state."""
 
-from ort_strategy.ir.graph import Graph, Node, Origin, Value, map_arguments, values_in
+from ort_strategy.ir.graph import Graph, Node, Origin, Signature, Value, map_arguments, values_in
 from ort_strategy.ir.layout import Layout, layout_of
 from ort_strategy.ir.operators import NATIVE_DOMAIN, POINTWISE, REDUCTIONS, SOURCES, VIEWS, OnnxOp, Prim, TorchKernel
 from ort_strategy.ir.types import (
@@ -29,6 +29,7 @@ __all__ = [
     "Origin",
     "Prim",
     "Shape",
+    "Signature",
     "Size",
     "TensorType",
     "TorchKernel",

@@ -96,6 +96,22 @@ class Node:
         return f"<{self.op} at {self.origin.source or '?'}>"
 
 
+@dataclass(frozen=True)
+class Signature:
+    """How the inputs and outputs of a joint graph divide.
+
+    The inputs are the arguments, then a gradient for each differentiable result. The outputs are the results, then a
+    gradient for each argument. Results include the new values of the arguments that are changed in place.
+    """
+
+    arguments: int
+    results: int
+    differentiable: tuple[int, ...]
+    """The positions of the results that take a gradient. Without any, the graph has no backward."""
+    mutated: tuple[int, ...]
+    """The positions of the arguments that are changed in place."""
+
+
 @dataclass(eq=False)
 class Graph:
     """A pure function of its inputs, apart from its ordered nodes."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ort_strategy.ir.graph import Value
 from ort_strategy.ir.operators import VIEWS, Prim
 from ort_strategy.ir.types import Shape, Size, contiguous_strides, numel, plain, same_size
+from ort_strategy.torch_compat.operators import is_view
 
 
 @dataclass(frozen=True)
@@ -105,3 +106,8 @@ def layout_of(value: Value) -> Layout:
         case Prim.EXPAND:
             return parent.expanded(shape)
     return Layout(parent.base, offset, shape, tuple(strides))
+
+
+def root_of(value: Value) -> Value:
+    """In an ATen graph: the value whose memory `value` is a view of, or else `value` itself."""
+    return root_of(value.node.args[0]) if value.node and is_view(value.op) else value

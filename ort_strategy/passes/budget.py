@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from ort_strategy.compiler.capture.operators import is_view, root_of
 from ort_strategy.ir import Node, Size, Value, values_in
+from ort_strategy.ir.layout import root_of
 from ort_strategy.ops.fused_attention import ATTENTION
 from ort_strategy.ops.random import DROPOUT_MASK
+from ort_strategy.torch_compat.operators import is_view
 
 aten = torch.ops.aten
 

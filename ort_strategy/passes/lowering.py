@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.compiler.capture.operators import is_view, root_of
+from ort_strategy.diagnostics.statistics import Fallback
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import (
     NATIVE_DOMAIN,
@@ -29,13 +29,14 @@ from ort_strategy.ir import (
     values_in,
 )
 from ort_strategy.ir.graph import leaves, substitute
-from ort_strategy.ledger import Fallback
+from ort_strategy.ir.layout import root_of
 from ort_strategy.ops import Builder, KeptInTorch, Tensor, symbolic_for
 from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.ops.random import SEED
 from ort_strategy.ops.registry import Symbolic, user_symbolics
 from ort_strategy.passes.subgraphs import SUBGRAPH
+from ort_strategy.torch_compat.operators import is_view
 
 aten = torch.ops.aten
 
@@ -52,7 +53,7 @@ TUNED_IN_TORCH = "the session calls torch's kernel, which is tuned for this devi
 
 
 @dataclass(frozen=True)
-class Statistics:
+class Placement:
     """Where the operators of an ATen graph went."""
 
     ort_nodes: int
@@ -60,7 +61,7 @@ class Statistics:
     """One for each node left in torch."""
 
 
-def lower(graph: Graph, backend: Backend, refusal: str | None = None) -> tuple[Builder, Statistics]:
+def lower(graph: Graph, backend: Backend, refusal: str | None = None) -> tuple[Builder, Placement]:
     """Lower `graph` into a new builder's. Given a `refusal`, leave every node in torch for that reason."""
     lowering = _Lowering(graph, backend, refusal)
     for node in graph.nodes:
@@ -106,11 +107,11 @@ class _Lowering:
             else:
                 self._ort_nodes += 1
 
-    def finish(self) -> tuple[Builder, Statistics]:
+    def finish(self) -> tuple[Builder, Placement]:
         self._g.graph.outputs = self._for_torch(self._source.outputs)
         self._g.graph.prune()
         fallbacks = [self._fallbacks[node] for node in self._g.graph.nodes if node in self._fallbacks]
-        return self._g, Statistics(self._ort_nodes, fallbacks)
+        return self._g, Placement(self._ort_nodes, fallbacks)
 
     def _translate(self, node: Node) -> list[Node]:
         """The nodes that its symbolic adds."""

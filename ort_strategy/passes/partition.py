@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ort_strategy.compiler.capture.aot import Signature
-from ort_strategy.compiler.capture.operators import has_tag, is_view
-from ort_strategy.ir import Graph, Node, Value, values_in
+from ort_strategy.ir import Graph, Node, Signature, Value, values_in
 from ort_strategy.ir.graph import substitute
 from ort_strategy.ops.random import DROPOUT_MASK
 from ort_strategy.passes.budget import within_budget
+from ort_strategy.torch_compat.operators import has_tag, is_view
 
 aten = torch.ops.aten
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from ort_strategy.compiler.capture.operators import has_tag, root_of
 from ort_strategy.ir import Graph, Node, Origin, Value, values_in
-from ort_strategy.ir.layout import channels_first, channels_last
+from ort_strategy.ir.layout import channels_first, channels_last, root_of
 from ort_strategy.ops import symbolic_for
 from ort_strategy.passes.partition import Backward
+from ort_strategy.torch_compat.operators import has_tag
 
 aten = torch.ops.aten
 

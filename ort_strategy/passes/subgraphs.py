@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ort_strategy.compiler.capture.aot import is_tracing
+from ort_strategy.aot.tracing import is_tracing
 from ort_strategy.ir.graph import leaves, map_arguments
 from ort_strategy.ops import Builder
 from ort_strategy.ops.registry import Symbolic, built_in

@@ -4,17 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch.utils.dlpack import to_dlpack
 
 from ort_strategy.runtime.ort import bindings
+from ort_strategy.torch_compat.private import from_capsule
 
 OrtValue: TypeAlias = Any
 
 # Older releases lack DLPack's type for booleans, and pass them as bytes with a flag.
 _FLAGS_BOOLEANS = hasattr(bindings.OrtValueVector, "bool_tensor_indices")
-
-# The public function ends in this one, once it has made sure in Python that it was given a capsule.
-_from_capsule = getattr(torch._C, "_from_dlpack", from_dlpack)
 
 
 def to_ort(tensors: Sequence[torch.Tensor]) -> Iterator[OrtValue]:
@@ -30,7 +28,7 @@ def to_ort(tensors: Sequence[torch.Tensor]) -> Iterator[OrtValue]:
 
 def to_torch(values: Any) -> list[torch.Tensor]:
     """From an `OrtValueVector`."""
-    tensors: list[torch.Tensor] = values.to_dlpacks(_from_capsule)
+    tensors: list[torch.Tensor] = values.to_dlpacks(from_capsule)
     for position in values.bool_tensor_indices() if _FLAGS_BOOLEANS else ():
         tensors[position] = tensors[position].view(torch.bool)
     return tensors

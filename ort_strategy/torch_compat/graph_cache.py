@@ -1,7 +1,8 @@
 """Keeping one model's graphs apart from all others on a code object.
 
-From 2.13 Dynamo files them in numbered buckets. Before, a code object has one list, and a lookup passes over the graphs
-of other backends. Each model has a backend of its own, so that serves as its bucket.
+From 2.13 Dynamo files them in numbered scopes, by what it calls an `isolate_recompiles_id`.
+Before, a code object has one list, and a lookup passes over the graphs of other backends. Each model has a backend
+of its own, so that serves as its scope.
 """
 
 from collections.abc import Callable
@@ -15,28 +16,28 @@ from torch._dynamo.types import CacheEntry
 
 from ort_strategy.torch_compat.names import first_of
 
-Bucket = Any
-"""A number, or the backend where Dynamo has no buckets."""
+CacheScope = Any
+"""A number, or the backend where Dynamo has no scopes."""
 
-# 2.13 and later: the counter that numbers buckets.
+# 2.13 and later: the counter that numbers scopes.
 _numbers = first_of(eval_frame, "_next_isolate_recompiles_id")
-# 2.13 and later: selects a bucket for all threads, and returns the one that was selected.
+# 2.13 and later: selects a scope for all threads, and returns the one that was selected.
 _select = first_of(frame_hook, "set_eval_frame_isolate_recompiles_id")
-# 2.13 and later: the graphs of a code object in one bucket.
+# 2.13 and later: the graphs of a code object in one scope.
 _graphs_in = first_of(frame_hook, "_get_cache_entries_for_region")
 
-HAS_BUCKETS = None not in (_numbers, _select, _graphs_in)
+HAS_SCOPES = None not in (_numbers, _select, _graphs_in)
 """Without them, a verdict that a code object is never to be converted holds for every model and `torch.compile`."""
 
-select_bucket: Callable[[Bucket], Bucket] = _select if HAS_BUCKETS else lambda bucket: None
+select_scope: Callable[[CacheScope], CacheScope] = _select if HAS_SCOPES else lambda scope: None
 
 
-def new_bucket(backend: object) -> Bucket:
-    return next(_numbers) if HAS_BUCKETS else backend
+def new_scope(backend: object) -> CacheScope:
+    return next(_numbers) if HAS_SCOPES else backend
 
 
-def graphs_in(code: CodeType, bucket: Bucket) -> list[CacheEntry]:
+def graphs_in(code: CodeType, scope: CacheScope) -> list[CacheEntry]:
     """The most recently used comes first."""
-    if HAS_BUCKETS:
-        return _graphs_in(code, bucket)
-    return [entry for entry in _debug_get_cache_entry_list(code) if entry.backend is bucket]
+    if HAS_SCOPES:
+        return _graphs_in(code, scope)
+    return [entry for entry in _debug_get_cache_entry_list(code) if entry.backend is scope]

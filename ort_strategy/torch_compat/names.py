@@ -1,9 +1,11 @@
 """Looking up names that not every release has."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest.mock import patch
+
+Patch = contextlib.AbstractContextManager[Any]
 
 
 def first_of(owner: object, *names: str, default: Any = None) -> Any:
@@ -11,8 +13,15 @@ def first_of(owner: object, *names: str, default: Any = None) -> Any:
     return next((getattr(owner, name) for name in names if hasattr(owner, name)), default)
 
 
-def patch_if_present(owner: object, name: str, wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
-    """Within this block, an attribute is `wrap` of what it was. A release without it goes without the patch."""
-    if not hasattr(owner, name):
-        return contextlib.nullcontext()
-    return patch.object(owner, name, wrap(getattr(owner, name)))
+def optional(make_patch: Callable[[], Patch]) -> Callable[[], Patch]:
+    """A release of torch that lacks a name which `make_patch` imports or replaces goes without that patch."""
+
+    @functools.wraps(make_patch)
+    @contextlib.contextmanager
+    def if_possible() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(AttributeError, ImportError):
+                stack.enter_context(make_patch())
+            yield
+
+    return if_possible

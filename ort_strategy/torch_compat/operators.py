@@ -1,16 +1,59 @@
-"""How operators are defined and traced."""
+"""What torch knows about its operators."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import fx
-from torch._decomp import decompositions
-from torch._higher_order_ops.effects import _EffectType, _get_effect, _register_effectful_op
+from torch._C import DispatchKey
+from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, resolve_key
 
 aten = torch.ops.aten
+
+_AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
+
+
+def is_view(op: Any) -> bool:
+    """Whether the results share the first argument's memory."""
+    return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether tracing takes the operator apart before autograd, so that no graph ever shows it."""
+    return _is_dispatched(op) and op._can_decompose()
+
+
+def _is_dispatched(op: OpOverload) -> bool:
+    """A packet also lists TorchScript's overloads for plain numbers, such as `tanh.int`, which have no kernels."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def has_tag(op: Any, tag: torch.Tag) -> bool:
+    return isinstance(op, OpOverload) and tag in op.tags
+
+
+def draws_random_numbers(op: Any, args: tuple[Any, ...]) -> bool:
+    """Attention is tagged as random even where its dropout is off."""
+    if not has_tag(op, torch.Tag.nondeterministic_seeded):
+        return False
+    return not any(formal.name == "dropout_p" and x == 0 for formal, x in zip(op._schema.arguments, args, strict=False))
+
+
+def with_defaults(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The one way to write a call: every argument given, and by keyword only where the schema demands it."""
+    if not isinstance(op, OpOverload):
+        return args, dict(kwargs)
+    positional, keywords = list(args), {}
+    for argument in op._schema.arguments[len(args) :]:
+        if argument.kwarg_only:
+            if argument.name in kwargs or argument.default_value is not None:
+                keywords[argument.name] = kwargs.get(argument.name, argument.default_value)
+        else:
+            positional.append(kwargs.get(argument.name, argument.default_value))
+    return tuple(positional), keywords
 
 
 def autocast_dtypes(op: CustomOpDef) -> Any:
@@ -20,39 +63,46 @@ def autocast_dtypes(op: CustomOpDef) -> Any:
     return [vars(op)[f"_autocast_{device}_dtype"] for device in ("cpu", "cuda")]
 
 
+@functools.cache
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's rules for writing its operators in the Core ATen set."""
+    rules = dict(_core_aten_decompositions_post_autograd())
+    # This rule returns other values than the operator's own backward expects.
+    del rules[aten._scaled_dot_product_flash_attention_for_cpu.default]
+    # And this one draws other numbers than eager does.
+    del rules[aten.bernoulli.default]
+    return rules
+
+
 @contextlib.contextmanager
-def linalg_errors_kept() -> Iterator[None]:
-    """Before 2.13, tracing drops the check that raises for a singular matrix, because it has no result."""
-    with contextlib.ExitStack() as stack:
-        if _get_effect(aten._linalg_check_errors.default) is None:
-            stack.callback(_register_effectful_op(aten._linalg_check_errors.default, _EffectType.ORDERED).destroy)
+def overriding(overrides: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """While tracing, send operators to other functions after autocast and before autograd.
+
+    Each function takes the original operator, and then the arguments. Only the Python dispatcher sees these
+    kernels, so eager calls in other threads do not.
+    """
+    overrides = {op: override for op, override in overrides.items() if _is_dispatched(op)}
+    saved = {op: dict(op.py_kernels) for op in overrides}
+    try:
+        for op, override in overrides.items():
+            # Inference mode skips autograd's keys, but still decomposes a composite operator.
+            composite = [DispatchKey.CompositeImplicitAutograd] if is_composite(op) else []
+            op.py_kernels.update({key: _kernel(op, key, override) for key in [*_AUTOGRAD_KEYS, *composite]})
+            op._dispatch_cache.clear()
         yield
+    finally:
+        for op, kernels in saved.items():
+            op.py_kernels.clear()
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
 
 
-def _checked_one_hot(original: Callable[..., torch.Tensor], classes: torch.Tensor, count: int) -> torch.Tensor:
-    aten._assert_async.msg((classes < 0).any().logical_not(), "Class values must be non-negative.")
-    if count != -1:
-        aten._assert_async.msg((classes >= count).any().logical_not(), "Class values must be smaller than num_classes.")
-    return original(classes, count)
+def _kernel(op: OpOverload, key: DispatchKey, override: Callable[..., Any]) -> Callable[..., Any]:
+    resolved = resolve_key(op, key) if key in _AUTOGRAD_KEYS else key
+    original = op.py_kernels.get(resolved) or functools.partial(op._op_dk, resolved)
 
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_defaults(op, args, kwargs)
+        return override(original, *args, **kwargs)
 
-MISSING_CHECKS = {} if hasattr(decompositions, "one_hot") else {aten.one_hot.default: _checked_one_hot}
-"""Overrides for tracing. Before 2.12, a class that is out of range would give a row of zeros."""
-
-
-def mend_logsumexp_dtype(graph: fx.Graph) -> None:
-    """Before 2.13, tracing says that attention keeps float32 statistics for float64 inputs too."""
-
-    def widen(node: fx.Node) -> None:
-        node.meta["val"] = node.meta["val"].double()
-        for user in node.users:
-            if user.target in (aten.detach.default, aten.alias.default):
-                widen(user)
-
-    for node in graph.find_nodes(op="call_function", target=aten._scaled_dot_product_flash_attention_for_cpu.default):
-        output, logsumexp = node.meta["val"]
-        if output.dtype is torch.float64 and logsumexp.dtype is not torch.float64:
-            node.meta["val"] = output, logsumexp.double()
-            for result in node.users:
-                if result.args[1] == 1:
-                    widen(result)
+    return kernel

@@ -12,7 +12,7 @@ from capture_kit import Net, Pair, assert_on_ort, products_in_torch, step
 from kernel_use import needs_kernels
 
 from ort_strategy import ORTModule, UnsupportedError, report
-from ort_strategy.compiler import fallbacks
+from ort_strategy.diagnostics import fallbacks
 from ort_strategy.errors import ORTWarning
 from ort_strategy.runtime.session import Session
 

@@ -1,14 +1,8 @@
 """The distributions of ONNX Runtime, and releases of torch other than the tested ones."""
 
 import pytest
-import torch
-from capture_kit import Net
 from launching import run_python
 
-from ort_strategy import ORTModule
-from ort_strategy.compiler import exporting
-from ort_strategy.compiler.capture.compatibility import check_private_api
-from ort_strategy.compiler.capture.shortcuts import quick_tracing
 from ort_strategy.runtime.ort import IS_TRAINING_BUILD
 
 IMPORT = "import ort_strategy.runtime.ort"
@@ -46,37 +40,3 @@ before = functions()
 print("changed:", [name for old, new in zip(before, functions()) for name in old if old[name] is not new[name]])
 """
     assert run_python("-c", script, cwd=tmp_path).endswith("changed: []\n")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "torch._dynamo.eval_frame.skip_code",
-        "torch._C._len_torch_dispatch_stack",
-        "torch._functorch.aot_autograd.prepare_aot_module_simplified",
-    ],
-)
-def test_a_private_name_that_torch_has_moved_is_named(monkeypatch, name):
-    with monkeypatch.context() as patch, pytest.raises(ImportError, match=f"lacks {name}, .* pip install"):
-        patch.delattr(name)
-        check_private_api()
-
-
-@pytest.mark.parametrize(
-    "name", ["torch._dynamo.symbolic_convert.get_funcname", "torch._dynamo.guards.profile_guard_manager"]
-)
-def test_a_name_that_only_serves_a_shortcut_may_be_missing(monkeypatch, name):
-    monkeypatch.delattr(name)
-    check_private_api()
-    with quick_tracing():
-        pass
-
-
-def test_a_changed_signature_is_put_down_to_an_untested_torch(monkeypatch):
-    monkeypatch.setattr(exporting, "adjust_guards", lambda: None)
-    with pytest.raises(Exception, match="takes 0 positional") as on_tested:
-        ORTModule(Net())(torch.randn(5, 4))
-    assert "seems to have changed" not in str(on_tested.value)
-    monkeypatch.setattr(torch, "__version__", "2.99.0")
-    with pytest.raises(Exception, match=r"torch 2\.99\.0 seems to have changed .* pip install"):
-        ORTModule(Net())(torch.randn(5, 4))

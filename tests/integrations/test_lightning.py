@@ -41,8 +41,7 @@ from ort_strategy import (
     report,
     unregister_symbolic,
 )
-from ort_strategy.compiler import fallbacks
-from ort_strategy.compiler.capture import progress
+from ort_strategy.diagnostics import fallbacks, progress
 from ort_strategy.errors import ORTWarning
 
 

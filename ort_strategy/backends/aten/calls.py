@@ -16,6 +16,7 @@ from ort_strategy.runtime.plan import SessionCall, Slot
 from ort_strategy.runtime.script import flatten
 from ort_strategy.runtime.sizes import Bindings, evaluate
 from ort_strategy.support import TORCH_CURE
+from ort_strategy.torch_compat.private import TORCH_EXTENSION
 
 Operands = list[torch.Tensor | None]
 
@@ -108,5 +109,5 @@ def connect_to_torch(library: Path) -> None:
     connect: Callable[[bytes], bytes | None] = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(
         ("ort_strategy_connect_torch", ctypes.CDLL(str(library)))
     )
-    if missing := connect(str(torch._C.__file__).encode()):
+    if missing := connect(TORCH_EXTENSION.encode()):
         raise UnsupportedError(f"torch {torch.__version__} lacks {missing.decode()}. {TORCH_CURE}")

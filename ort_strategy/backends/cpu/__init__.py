@@ -13,11 +13,11 @@ from ort_strategy.backends.cpu.rows import fuse_rows
 from ort_strategy.backends.cpu.symbolics import native, tuned
 from ort_strategy.backends.cpu.threads import KernelProvider
 from ort_strategy.backends.onnx import OnnxBackend
-from ort_strategy.compiler.capture.operators import is_view
 from ort_strategy.ir import Node, values_in
 from ort_strategy.ops.backend import Passes, Substitute
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.passes.cross_entropy import cross_entropy
+from ort_strategy.torch_compat.operators import is_view
 
 __all__ = ["CpuBackend", "KernelProvider", "convolution", "pooling"]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_strategy.aot.conversion import result_order
 from ort_strategy.backends.cpu.symbolics import native
-from ort_strategy.compiler.capture.conversion import result_order
 from ort_strategy.ops import Builder
 from ort_strategy.ops import Tensor as Lowered
 from ort_strategy.ops.backend import Backend, can_fuse

@@ -10,13 +10,13 @@ import os
 from dataclasses import dataclass
 
 import onnx
-import torch
 
 from ort_strategy.backends.aten.calls import connect_to_torch
 from ort_strategy.ir import NATIVE_DOMAIN
 from ort_strategy.runtime.native import KernelLibrary
 from ort_strategy.runtime.ort import onnxruntime
 from ort_strategy.runtime.providers import Provider
+from ort_strategy.torch_compat.private import TORCH_EXTENSION
 
 # These keep ONNX Runtime's own pool busy for most of a run, so there the kernels join that pool instead.
 _HEAVY = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
@@ -56,7 +56,7 @@ def _share_out(
 @functools.cache
 def _lend_team(kernels: KernelLibrary) -> bool:
     # A search from torch's library finds the OpenMP runtime that torch uses, of the several that may be loaded.
-    start_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start_team = getattr(ctypes.CDLL(TORCH_EXTENSION), "GOMP_parallel", None)
     if start_team is None:
         return False
     lend = ctypes.CDLL(str(kernels.path)).ort_strategy_lend_team

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from ort_strategy.compiler.capture.operators import is_view, root_of
 from ort_strategy.ir import HALF_DTYPES, Graph, Node, Value, values_in
+from ort_strategy.ir.layout import root_of
 from ort_strategy.ops.registry import user_symbolics
+from ort_strategy.torch_compat.operators import is_view
 
 aten = torch.ops.aten
 

@@ -15,6 +15,7 @@ from ort_strategy.backends.cuda import nvrtc
 from ort_strategy.backends.cuda.codegen import KERNEL_NAME
 from ort_strategy.runtime.plan import SessionCall
 from ort_strategy.runtime.sizes import Bindings
+from ort_strategy.torch_compat.private import TORCH_EXTENSION
 
 _kernels: dict["Gpu", dict[str, int]] = {}
 _loading = threading.Lock()
@@ -46,7 +47,7 @@ class Gpu:
 
     def launcher(self) -> Sequence[int]:
         """How the record of a Launch node starts."""
-        current_stream = ctypes.CDLL(torch._C.__file__).aoti_torch_get_current_cuda_stream
+        current_stream = ctypes.CDLL(TORCH_EXTENSION).aoti_torch_get_current_cuda_stream
         return [*map(address_of, (_driver().cuLaunchKernel, current_stream)), DEVICE_TYPES["cuda"], self.device.index]
 
     def run(self, session: SessionCall, tensors: list[torch.Tensor], bindings: Bindings) -> list[torch.Tensor]:

@@ -16,6 +16,7 @@ from ort_strategy.errors import ORTWarning
 from ort_strategy.ir import Node, TorchKernel, values_in
 from ort_strategy.runtime.plan import SessionCall
 from ort_strategy.runtime.sizes import Bindings
+from ort_strategy.torch_compat.private import foreach_copy_, foreach_mul
 
 _MOST_COPIED_BYTES = 256 * 2**20
 _MOST_SHAPES = 16
@@ -106,11 +107,11 @@ class _Recording:
 
     def replay(self, tensors: list[Tensor]) -> list[Tensor]:
         for positions, buffers in self._inputs:
-            torch._foreach_copy_(buffers, [tensors[i] for i in positions])
+            foreach_copy_(buffers, [tensors[i] for i in positions])
         tensors.clear()
         self._graph.replay()
         # Times True is the one exact copy of any dtype that allocates its results in a single call.
-        copies = [copy for storages in self._storages for copy in torch._foreach_mul(storages, True)]
+        copies = [copy for storages in self._storages for copy in foreach_mul(storages, True)]
         return [view and copies[view[0]].as_strided(*view[1:]) for view in self._views]
 
 

@@ -13,15 +13,15 @@ import sympy
 from torch import fx
 
 from ort_strategy.compiler.cache import pickling
-from ort_strategy.compiler.cache.fingerprint import fingerprint
-from ort_strategy.compiler.cache.folder import Folder
-from ort_strategy.compiler.cache.key import key_of, registrations
-from ort_strategy.compiler.capture.assumptions import (
+from ort_strategy.compiler.cache.assumptions import (
     Assumptions,
     FloatsAreConstants,
     constant_floats,
     restart_with_constant,
 )
+from ort_strategy.compiler.cache.fingerprint import fingerprint
+from ort_strategy.compiler.cache.folder import Folder
+from ort_strategy.compiler.cache.key import key_of, registrations
 from ort_strategy.errors import ORTWarning
 from ort_strategy.ops.backend import Backend
 from ort_strategy.options import Options

@@ -17,7 +17,7 @@ from typing import Any
 import sympy
 import torch
 
-from ort_strategy.compiler.capture.identity import Uncacheable, is_operator, operator_definition
+from ort_strategy.compiler.cache.description import Uncacheable, is_operator, operator_definition
 
 # These are known by their version, which the key holds.
 _LIBRARIES = {"torch", "ort_strategy", "numpy", "sympy", "onnx", "onnx_ir"}

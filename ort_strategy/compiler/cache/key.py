@@ -15,9 +15,9 @@ import torch
 from torch import fx
 
 import ort_strategy
+from ort_strategy.compiler.cache import description
+from ort_strategy.compiler.cache.assumptions import Assumptions
 from ort_strategy.compiler.cache.fingerprint import fingerprint
-from ort_strategy.compiler.capture import identity
-from ort_strategy.compiler.capture.assumptions import Assumptions
 from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
@@ -29,11 +29,11 @@ _OPTIONS_OUTSIDE_PLANS = {"capture", "exclude", "skip_check", "strict", "save_on
 
 def _installation() -> Iterable[Any]:
     """An editable install changes without a new version, so this package is known by its files."""
-    for folder in map(Path, ort_strategy.__path__):
-        for file in sorted([*folder.rglob("*.py"), *folder.glob("lib/*.so")]):
-            if file.is_file():
-                with file.open("rb") as content:
-                    yield str(file.relative_to(folder)), hashlib.file_digest(content, "sha256").digest()
+    package = Path(ort_strategy.__file__).parent
+    libraries = (file for folder in ort_strategy.__path__ for file in Path(folder).glob("lib/*.so"))
+    for file in sorted(filter(Path.is_file, {*package.rglob("*.py"), *libraries})):
+        with file.open("rb") as content:
+            yield f"{file.parent.name}/{file.name}", hashlib.file_digest(content, "sha256").digest()
     yield [str(library.__version__) for library in (torch, onnxruntime, onnx, onnx_ir, sympy, numpy)]
     yield sys.version, torch.version.git_version, onnxruntime.get_build_info(), onnxruntime.get_available_providers()
 
@@ -54,5 +54,9 @@ def key_of(
 ) -> str:
     """Raises if there is any doubt that the key would cover everything."""
     chosen = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _OPTIONS_OUTSIDE_PLANS}
-    traced = identity.describe_settings(), identity.describe_graph(module), identity.describe_inputs(module, inputs)
+    traced = (
+        description.describe_settings(),
+        description.describe_graph(module),
+        description.describe_inputs(module, inputs),
+    )
     return fingerprint([_INSTALLATION, backend, chosen, registrations(), traced, assumptions.describe()])

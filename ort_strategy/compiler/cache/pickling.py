@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.compiler.capture.identity import Uncacheable, is_operator, operator_name
+from ort_strategy.compiler.cache.description import Uncacheable, is_operator, operator_name
 
 
 def dumps(item: object) -> bytes:

@@ -1,0 +1,1 @@
+"""From an FX graph to one IR graph of forward and backward."""

@@ -1,0 +1,163 @@
+"""Everything on torch's side that decides what tracing a Dynamo graph gives."""
+
+import functools
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ort_strategy.aot.conversion import origin_of
+from ort_strategy.torch_compat.aot import prepare_module
+from ort_strategy.torch_compat.operators import autocast_dtypes
+from ort_strategy.torch_compat.private import (
+    OPDEFS,
+    CustomOpDef,
+    FakeTensor,
+    GlobalStateGuard,
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    VariableFunctions,
+    attention_settings,
+    function_mode_stack,
+    functorch_config,
+    kernels_from_python,
+    shape_config,
+)
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_BUILT_IN = {"aten", "prims", "ort_strategy"}
+# Replacing a backend's kernel changes no graph, since tracing runs none. torch fills the last key at the first `vmap`.
+_HARMLESS_KEYS = {"CPU", "CUDA", "MPS", "XPU", "Meta", "FuncTorchBatched"}
+# Other higher-order operators may look things up in tables of the process.
+_SELF_CONTAINED = {"autograd_function_apply", "tag_activation_checkpoint", "wrap_with_autocast", "wrap"}
+_DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn")
+
+
+class Uncacheable(Exception):
+    """A graph depends on something that a key cannot cover."""
+
+
+def describe_graph(module: fx.GraphModule) -> Any:
+    """The calls of a graph, with the lines that they come from. The names of its nodes make no difference."""
+    positions = {node: ("node", position) for position, node in enumerate(module.graph.nodes)}
+
+    def describe(node: fx.Node) -> Any:
+        target: Any = None if node.op == "placeholder" else node.target
+        if node.op == "call_method":
+            target = target, getattr(torch.Tensor, target, None)
+        elif node.op in ("get_attr", "call_module"):
+            target = functools.reduce(getattr, target.split("."), module)
+            target = describe_graph(target) if isinstance(target, fx.GraphModule) else target
+        origin = origin_of(node, "", backward=False)
+        arguments = fx.node.map_aggregate((node.args, node.kwargs), plain)
+        return node.op, target, _with_plain_containers(arguments), origin.source, origin.module
+
+    def plain(argument: Any) -> Any:
+        return positions[argument] if isinstance(argument, fx.Node) else _expression(argument)
+
+    return [describe(node) for node in module.graph.nodes], module.meta.get("_checkpoint_context_fn")
+
+
+def _with_plain_containers(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: _with_plain_containers(part) for key, part in item.items()}
+    if isinstance(item, list) or type(item) is tuple:
+        return (list if isinstance(item, list) else tuple)(map(_with_plain_containers, item))
+    return item
+
+
+def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """The inputs as tracing sees them: a symbolic size by its name, whatever its value is this time."""
+    for item in inputs:
+        is_plain = type(item) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+        if not (isinstance(item, _SYMBOLIC) or (is_plain and item.layout is torch.strided and not item.is_nested)):
+            raise Uncacheable(f"it takes a {type(item).__name__}")
+    fakes = prepare_module(module, inputs, {})[4]
+    identities: dict[int, int] = {}
+    storages: dict[StorageWeakRef, int] = {}
+
+    def describe(x: torch.Tensor) -> Any:
+        layout = [*map(_expression, x.shape)], [*map(_expression, x.stride())], _expression(x.storage_offset())
+        flags = x.requires_grad, x.is_leaf, x._is_view(), x.is_conj(), x.is_neg(), x.is_inference()
+        identity = identities.setdefault(id(x), len(identities))
+        storage = storages.setdefault(StorageWeakRef(x.untyped_storage()), len(storages))
+        return x.dtype, x.device, layout, flags, identity, storage
+
+    return [describe(x) if isinstance(x, torch.Tensor) else _expression(x) for x in fakes]
+
+
+def share_memory(inputs: Sequence[Any]) -> bool:
+    storages = [StorageWeakRef(x.untyped_storage()) for x in inputs if isinstance(x, torch.Tensor)]
+    return len(set(storages)) < len(storages)
+
+
+def _expression(item: Any) -> Any:
+    return item.node.expr if isinstance(item, _SYMBOLIC) else item
+
+
+def describe_settings() -> Any:
+    """The modes and flags that operators consult while they are traced."""
+    if torch.compiler.config.force_disable_caches:
+        raise Uncacheable("torch's caches are switched off")
+    if any(name.startswith("aten/") and name.rpartition("/")[2] not in _HARMLESS_KEYS for name in kernels_from_python):
+        raise Uncacheable("an ATen operator has been redefined")
+    backends = torch.backends
+    return [
+        # Grad mode, autocast, the default dtype, determinism, reduced precision and the number of threads.
+        GlobalStateGuard().__getstate__(),
+        torch.is_inference_mode_enabled(),
+        function_mode_stack(),
+        attention_settings(),
+        [backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()],
+        [backends.opt_einsum.enabled, backends.opt_einsum.strategy, backends.cpu.get_cpu_capability()],
+        _replaced_functions(),
+        functorch_config.get_config_copy(),
+        shape_config.get_config_copy(),  # type: ignore[attr-defined]
+    ]
+
+
+def _replaced_functions() -> dict[str, Any]:
+    """A graph shows only the outermost call of torch's, and not the functions that it calls in turn."""
+    computing = {*dir(VariableFunctions), *torch.functional.__all__}
+    return {
+        f"{owner.__name__}.{name}": member
+        for owner in (torch, torch.nn.functional, torch.Tensor)
+        for name, member in sorted(vars(owner).items())
+        if isinstance(member, FunctionType | functools.partial) and not _comes_with_torch(member)
+        if owner is not torch or name in computing
+    }
+
+
+def _comes_with_torch(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] in ("torch", "contextlib", "typing", "typing_extensions")
+
+
+def is_operator(item: object) -> bool:
+    return isinstance(item, OpOverload | OpOverloadPacket | HigherOrderOperator | CustomOpDef)
+
+
+def operator_name(op: Any) -> str:
+    """The path from `torch.ops`."""
+    return f"{op.namespace}.{op.name()}" if isinstance(op, HigherOrderOperator) else str(op)
+
+
+def operator_definition(op: Any) -> Any:
+    """The name of an operator of torch's, or the Python that defines one of the user's."""
+    if isinstance(op, CustomOpDef):
+        return op._qualname, [getattr(op, name) for name in _DEFINITION], autocast_dtypes(op), str(op._opoverload.tags)
+    name = operator_name(op)
+    if isinstance(op, HigherOrderOperator):
+        if op.name() in _SELF_CONTAINED:
+            return name
+    elif isinstance(op, OpOverloadPacket) and name.partition(".")[0] not in _BUILT_IN:
+        return [getattr(op, overload) for overload in op.overloads()]
+    elif isinstance(op, OpOverload) and op._name in OPDEFS:
+        return OPDEFS[op._name]
+    elif name.partition(".")[0] in _BUILT_IN:
+        return name
+    raise Uncacheable(f"the definition of {name} cannot be read")

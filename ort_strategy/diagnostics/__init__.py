@@ -1,0 +1,1 @@
+"""What the user is told: the report, warnings of fallbacks, and progress."""

@@ -1,0 +1,115 @@
+"""The running record of what was exported and what ran, from which reports are made."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operator that runs in torch."""
+
+    op: str
+    reason: str
+    source: str
+    deliberate: bool = False
+    """Whether torch is the right place for it, so that it neither warns nor raises under `strict`."""
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something that happened at a place in the user's code, such as a graph break."""
+
+    reason: str
+    source: str
+
+
+@dataclass(eq=False)
+class Export:
+    """One captured graph. Its counts grow when its backward is compiled."""
+
+    cause: str = "first call"
+    seconds: float = 0.0
+    cached: bool = False
+    ort_nodes: int = 0
+    torch_nodes: int = 0
+    fallbacks: list[Fallback] = field(default_factory=list)
+    region: str = ""
+    """The module or function that was captured."""
+    name: str = "graph"
+    """How the names of its saved files start. No two exports of a process share one."""
+
+
+@dataclass(eq=False)
+class Statistics:
+    """The record of one model, or of the whole process."""
+
+    parent: "Statistics | None" = None
+    exports: list[Export] = field(default_factory=list)
+    ort_calls: int = 0
+    graph_breaks: list[Remark] = field(default_factory=list)
+    limits_reached: list[Remark] = field(default_factory=list)
+    left_in_torch: list[Fallback] = field(default_factory=list)
+    """Whole calls that never became a graph."""
+
+    def count_ort_calls(self, calls: int) -> None:
+        statistics: Statistics | None = self
+        while statistics is not None:
+            statistics.ort_calls += calls
+            statistics = statistics.parent
+
+    def add_export(self, export: Export) -> None:
+        for statistics in self._lineage():
+            _add(statistics.exports, export)
+
+    def add_graph_break(self, remark: Remark) -> None:
+        for statistics in self._lineage():
+            _add(statistics.graph_breaks, remark)
+
+    def add_limit_reached(self, remark: Remark) -> None:
+        for statistics in self._lineage():
+            _add(statistics.limits_reached, remark)
+
+    def add_left_in_torch(self, fallback: Fallback) -> None:
+        for statistics in self._lineage():
+            _add(statistics.left_in_torch, fallback)
+
+    def _lineage(self) -> list["Statistics"]:
+        return [self] if self.parent is None else [self, *self.parent._lineage()]
+
+
+def _add(entries: list, entry: object) -> None:
+    if entry not in entries:
+        entries.append(entry)
+
+
+PROCESS = Statistics()
+
+active_statistics: ContextVar[Statistics] = ContextVar("active_statistics", default=PROCESS)
+"""The statistics charged for a forward that starts now, and later for its backward."""
+
+# Kept beside their owners, not on them, so that pickles and copies of a model carry nothing of ours.
+_STATISTICS = WeakIdKeyDictionary()
+_ENCLOSING_STATISTICS = WeakIdKeyDictionary()
+
+
+def statistics_of(owner: object) -> Statistics:
+    """The statistics of a module or a parameter, made on first use. `report` finds them from any module above."""
+    statistics: Statistics = _STATISTICS.get(owner) or _STATISTICS.setdefault(owner, Statistics(PROCESS))
+    return statistics
+
+
+def find_statistics(owner: object) -> Statistics | None:
+    statistics: Statistics | None = _STATISTICS.get(owner)
+    return statistics
+
+
+def note_part_of(module: object, statistics: Statistics) -> None:
+    """Note that calls of `module` are charged to the statistics of a larger model."""
+    _ENCLOSING_STATISTICS[module] = statistics
+
+
+def find_enclosing_statistics(module: object) -> Statistics | None:
+    statistics: Statistics | None = _ENCLOSING_STATISTICS.get(module)
+    return statistics

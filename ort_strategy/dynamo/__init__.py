@@ -1,0 +1,1 @@
+"""From a Python call to an FX graph, which goes to `compiler`."""

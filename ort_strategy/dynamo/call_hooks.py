@@ -1,0 +1,129 @@
+"""Intercepting the calls of a module without replacing it.
+
+A call hook sits in the slot that `nn.Module.compile` uses, which pickles and copies leave out. It has three uses: to
+start a capture (`CapturedTree`), to keep an excluded module out of graphs, and to give a module a graph of its own
+when the code around it runs in Python, as a loop with a graph break in it does.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import nn
+
+from ort_strategy.torch_compat.modules import uncompiled
+from ort_strategy.torch_compat.private import current_graph_task_id, graph_break, set_eval_frame, skip_code
+
+if TYPE_CHECKING:
+    from ort_strategy.dynamo.calls import Tracer
+    from ort_strategy.dynamo.tree import CapturedTree
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SLOT = "_compiled_call_impl"
+_NO_HOOK = -1
+
+# Before torch 2.12, Dynamo passes only constants to `_is_excluded`. A number could become an input of the graph.
+_keys = map(str, itertools.count())
+_shown: weakref.WeakValueDictionary[str, CallHook] = weakref.WeakValueDictionary()
+
+active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
+"""The tracer whose call is under way."""
+
+waiting_tracer: ContextVar[Tracer | None] = ContextVar("waiting_tracer", default=None)
+"""The tracer for the modules that a method of an `ORTModule` calls."""
+
+
+def untraced(function: F) -> F:
+    """Keep the frame hook off `function`'s own frame. Dynamo still inlines it into a caller that it traces."""
+    skip_code(function.__code__)
+    return function
+
+
+class CallHook:
+    """What a module's `__call__` runs. Outside a capture and a `CapturedTree`, it is the plain call."""
+
+    def __init__(self, host: nn.Module) -> None:
+        self.host = host
+        self.module = uncompiled(host)
+        self.trees: list[CapturedTree] = []
+        self.permanent = False
+        self.may_be_excluded = False
+        self.key = next(_keys)
+        self._displaced = vars(host).get(_SLOT)
+        self._tracer_in_forward: weakref.ref[Tracer] | None = None
+
+    @classmethod
+    def of(cls, module: nn.Module) -> CallHook:
+        """The call hook of `module`, put in now if it has none."""
+        call_hook = vars(module).get(_SLOT)
+        if not isinstance(call_hook, cls):
+            call_hook = vars(module)[_SLOT] = cls(module)
+        return call_hook
+
+    def show_to_dynamo(self) -> None:
+        """Dynamo goes straight to `forward` if a module has no hooks. This flag for a missing hook stops that."""
+        self.may_be_excluded = True
+        _shown[self.key] = self
+        self.module._forward_hooks_with_kwargs[_NO_HOOK] = True
+
+    def leave(self, tree: CapturedTree) -> None:
+        self.trees.remove(tree)
+        if self.trees or self.permanent or vars(self.host).get(_SLOT) is not self:
+            return
+        self.module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
+        del vars(self.host)[_SLOT]
+        if self._displaced is not None:
+            vars(self.host)[_SLOT] = self._displaced
+
+    @untraced
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            if self.may_be_excluded and _is_excluded(self.key):
+                graph_break(msg="a module is excluded")
+            return self.module._call_impl(*args, **kwargs)
+        return self._enter(args, kwargs)
+
+    @untraced
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        callback = set_eval_frame(None)
+        try:
+            if (tracer := self._choose_tracer(hook_is_on=bool(callback))) is not None:
+                return tracer.call(self.module, args, kwargs)
+            if active_tracer.get() is not None:
+                return self.module._call_impl(*args, **kwargs)
+        finally:
+            set_eval_frame(callback)
+        if self.trees or self._displaced is None:
+            return self.module._call_impl(*args, **kwargs)
+        return self._displaced(*args, **kwargs)
+
+    def _choose_tracer(self, *, hook_is_on: bool) -> Tracer | None:
+        active = active_tracer.get()
+        if active is not None and hook_is_on:
+            return active
+        if current_graph_task_id() != -1:  # Activation checkpointing must recompute as it computed.
+            return self._tracer_in_forward() if self._tracer_in_forward else None
+        if active is not None:
+            tracer = None
+        elif self.trees:
+            tracer = None if self.trees[-1].looks_through(self.module) else self.trees[-1].tracer
+        else:
+            tracer = waiting_tracer.get()
+        self._tracer_in_forward = weakref.ref(tracer) if tracer else None
+        return tracer
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        # nn.Module leaves the slot out of pickles and copies, but nn.LSTM and others override that.
+        return type(None), ()
+
+
+@torch.compiler.assume_constant_result
+def _is_excluded(key: str) -> bool:
+    tracer = active_tracer.get()
+    return tracer is not None and tracer.model.excludes(_shown[key].module)

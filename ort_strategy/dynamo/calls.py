@@ -1,0 +1,113 @@
+"""Running a call under Dynamo with this package's backend and settings.
+
+`torch.compile` would apply the settings around every call. Here a call only switches CPython's frame hook on, and the
+settings are applied by the hook's callback, which runs when there is something to export.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ort_strategy.debug import DebugOptions
+from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
+from ort_strategy.dynamo import cache_scopes, modes
+from ort_strategy.dynamo.call_hooks import active_tracer, untraced, waiting_tracer
+from ort_strategy.dynamo.frames import FrameConverter, LookAgain
+from ort_strategy.dynamo.model import Model
+from ort_strategy.options import EVERYTHING, Options
+from ort_strategy.torch_compat.modules import uncompiled
+from ort_strategy.torch_compat.private import callback_from_stance, set_eval_frame
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+class Tracer:
+    """The graphs of one model. It does not keep the model alive, and its graphs are dropped with it."""
+
+    def __init__(
+        self, root: nn.Module | None, options: Options, statistics: Statistics, debug: DebugOptions | None = None
+    ) -> None:
+        self.statistics = statistics
+        self.model = Model(root, options.exclude, statistics)
+        self._converter = FrameConverter(self.model, options, debug or DebugOptions(), statistics)
+        self._all_excluded = EVERYTHING in options.exclude
+        if self._all_excluded:
+            self.model.find_exclusions()
+
+    @untraced
+    def call(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        converter = self._converter
+        outer_callback = set_eval_frame(None)
+        selection = cache_scopes.select(converter.scope)
+        outermost = active_tracer.get() is not self
+        statistics_token, tracer_token = active_statistics.set(self.statistics), active_tracer.set(self)
+        try:
+            result = self._dispatch(target, args, kwargs)
+        except BaseException:
+            if outermost:
+                converter.pending_breaks.forget()
+            raise
+        else:
+            if outermost:
+                converter.pending_breaks.confirm()
+            return result
+        finally:
+            active_tracer.reset(tracer_token)
+            active_statistics.reset(statistics_token)
+            cache_scopes.undo(selection)
+            set_eval_frame(outer_callback)
+
+    def _dispatch(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        entry = self._converter.entry_for(target)
+        if self._all_excluded or self.model.excludes(target):
+            return entry(target, args, kwargs)
+        if reason := modes.reason_for_torch(kwargs):
+            self.statistics.add_left_in_torch(Fallback(type(target).__name__, reason, "", deliberate=True))
+            return entry(target, args, kwargs)
+        if torch.is_inference_mode_enabled() and modes.can_leave_inference_mode(target):
+            with modes.as_no_grad((args, kwargs)) as (args, kwargs):
+                return self._dispatch(target, args, kwargs)
+        while True:
+            set_eval_frame(callback_from_stance(self._converter))  # type: ignore[arg-type]
+            try:
+                return entry(target, args, kwargs)
+            except LookAgain:
+                continue
+            finally:
+                set_eval_frame(None)
+
+
+class Capture:
+    """A callable that runs a module or a function on ONNX Runtime, and charges `statistics` for it."""
+
+    def __init__(
+        self, target: Callable[..., Any], options: Options, statistics: Statistics, debug: DebugOptions | None = None
+    ) -> None:
+        self.target = uncompiled(target) if isinstance(target, nn.Module) else target
+        root = self.target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
+        self.tracer = Tracer(root if isinstance(root, nn.Module) else None, options, statistics, debug)
+        self.tracer.model.check_exclusions()
+
+    @untraced
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.target(*args, **kwargs)
+        return self.tracer.call(self.target, args, kwargs)
+
+    def around(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """`method`, which runs in Python, with the calls that it makes of the model's modules captured."""
+
+        @functools.wraps(method)
+        def with_modules_captured(*args: Any, **kwargs: Any) -> Any:
+            self.tracer.model.capture_parts()
+            token = waiting_tracer.set(self.tracer)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                waiting_tracer.reset(token)
+
+        return with_modules_captured

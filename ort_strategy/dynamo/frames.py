@@ -1,0 +1,312 @@
+"""The callback that CPython's frame hook calls for a frame that no captured graph fits.
+
+It decides whether the frame is worth a graph, has Dynamo convert it, and keeps the record. A call is first tried as
+one graph. If that fails, it runs in Python, and the frames and modules that it reaches are tried in turn.
+"""
+
+import functools
+import sys
+import threading
+import time
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import fx, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+import ort_strategy
+from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.diagnostics.statistics import Export, Fallback, Remark, Statistics
+from ort_strategy.dynamo import cache_entries, causes, skip_rules
+from ort_strategy.dynamo.causes import Cause
+from ort_strategy.dynamo.entry_frames import is_entry, new_entry
+from ort_strategy.dynamo.exporting import Exporter
+from ort_strategy.dynamo.graph_breaks import PendingBreaks
+from ort_strategy.dynamo.model import Model
+from ort_strategy.dynamo.regions import WARN_AT, Region
+from ort_strategy.dynamo.settings import SeenSizes, dynamo_settings
+from ort_strategy.dynamo.sizes import symbolic_sizes
+from ort_strategy.dynamo.stateful import StatefulFunctions
+from ort_strategy.errors import ORTWarning, UnsupportedError
+from ort_strategy.options import Options
+from ort_strategy.torch_compat.graph_cache import HAS_SCOPES, new_scope
+from ort_strategy.torch_compat.modules import hook_tables, owner_of
+from ort_strategy.torch_compat.private import (
+    TORCH_DYNAMO_RESUME_IN_PREFIX,
+    CacheEntry,
+    ConvertFrameReturn,
+    DDPOptimizer,
+    DynamoFrameType,
+    FrameAction,
+    FrameExecStrategy,
+    Hooks,
+    convert_frame,
+    count_dispatch_modes,
+    dynamo_config,
+    exc,
+    get_optimize_ddp_mode,
+    graph_break_reasons,
+    trace_rules,
+)
+
+_ALL_IN_PYTHON = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+_NEVER = ConvertFrameReturn()
+# Without scopes, the verdict would also bind other models and `torch.compile`, so it is given anew on each call.
+_NEVER_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=HAS_SCOPES)
+_NOT_NOW = ConvertFrameReturn(apply_to_code=False)
+_NOT_NOW_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=False)
+
+_PACKAGE = f"{Path(ort_strategy.__file__).parent}/"
+_LAYERS = f"{Path(nn.modules.__file__).parent}/"
+_AUTOGRAD = (torch.autograd.function.__file__, torch.autograd.graph.__file__)
+
+
+class LookAgain(BaseException):
+    """Another thread was exporting, perhaps the very graph that this call lacks. Nothing of the call has run."""
+
+
+@dataclass
+class _History:
+    """What is known of the frames that ran for one module."""
+
+    regions: dict[tuple[types.CodeType, bool], Region] = field(default_factory=dict)
+    seen_sizes: SeenSizes = field(default_factory=SeenSizes)
+    initialised: bool = False
+
+
+class _Backend:
+    """Dynamo keeps this with each graph, so it must not lead back to the model or the converter."""
+
+    def __init__(self, exporter: Exporter, statistics: Statistics) -> None:
+        self.exporter = exporter
+        self.statistics = statistics
+        self.region = ""
+        self.cause = ""
+        self.exports: list[Export] = []
+
+    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        compiled, export = self.exporter.export(gm, example_inputs, self.region, self.cause)
+        self.statistics.add_export(export)
+        self.exports.append(export)
+        return compiled
+
+
+class FrameConverter:
+    """Converts the frames of one model. Its graphs are kept apart from all others, and dropped when it is."""
+
+    def __init__(self, model: Model, options: Options, debug: DebugOptions, statistics: Statistics) -> None:
+        self.pending_breaks = PendingBreaks()
+        self._model = model
+        self._strict = options.strict
+        self._debug = debug
+        self._statistics = statistics
+        # Dynamo looks for this name to tell whose graphs are whose.
+        self._torchdynamo_orig_backend = self._backend = _Backend(Exporter(options, debug), statistics)
+        self.scope = new_scope(self._backend)
+        self._dynamo = convert_frame.convert_frame_assert(self._backend, one_graph=False)
+        self._entries: dict[object, Callable[..., Any]] = {}
+        self._histories = WeakIdKeyDictionary()
+        self._ownerless = _History()
+        self._stateful = StatefulFunctions()
+        self._blamed: set[tuple[str, str]] = set()
+        self._codes: dict[int, types.CodeType] = {}
+        weakref.finalize(self, cache_entries.discard_graphs, self._codes.values(), self.scope).atexit = False
+
+    def entry_for(self, target: Callable[..., Any]) -> Callable[..., Any]:
+        """The function through which to call `target`. Modules of one class share it, and so can share graphs."""
+        kind = type(target) if isinstance(target, nn.Module) else getattr(target, "__code__", None)
+        return self._entries.get(kind) or self._entries.setdefault(kind, new_entry(target))
+
+    def __call__(self, frame: DynamoFrameType, graph: CacheEntry | None, state: dict[str, Any]) -> ConvertFrameReturn:
+        code = frame.f_code
+        whole_call = is_entry(code)
+        if dynamo_config.disable or count_dispatch_modes():
+            return _NOT_NOW_NOR_BELOW
+        if not whole_call:
+            if code.co_filename.startswith(_PACKAGE) or code in self._stateful or _is_generate(code):
+                return _NEVER_NOR_BELOW
+            if skip_rules.is_bookkeeping(code):
+                return _NOT_NOW_NOR_BELOW
+            if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
+                return _NEVER
+            # What autograd calls is a Function that could not be traced, a backward, or a hook.
+            if sys._getframe(1).f_code.co_filename in _AUTOGRAD:
+                return _NEVER_NOR_BELOW
+        owner = owner_of(frame.f_locals)
+        history = self._ownerless if owner is None else self._histories.setdefault(owner, _History())
+        key = code, torch.is_grad_enabled()
+        region = history.regions.get(key) or history.regions.setdefault(key, _new_region(frame, owner))
+        if region.is_stopped:
+            return _NOT_NOW
+        if not history.initialised:
+            history.initialised = True
+            # Dynamo would initialise lazy modules itself, and then put the random state back.
+            if owner is not None and any(map(nn.parameter.is_lazy, (*owner.parameters(), *owner.buffers()))):
+                return _NOT_NOW_NOR_BELOW
+        lock = convert_frame.compile_lock
+        waited = not lock.acquire(blocking=False) and lock.acquire()
+        try:
+            if whole_call and region.learn_of_latest_graph():
+                cache_entries.wait_for_graph(code, self.scope, region.conversions[-1])
+                raise LookAgain
+            if whole_call and waited:
+                raise LookAgain
+            with warnings_as_set_by(self._debug):
+                cause = self._cause(frame, history, region)
+                if not self._admits(region, cause):
+                    return _NOT_NOW
+                run_dynamo = functools.partial(_with_ddp_buckets(self._dynamo), frame, graph, Hooks(), state)
+                return self._convert(frame, run_dynamo, history, region, cause)
+        finally:
+            lock.release()
+
+    def _cause(self, frame: DynamoFrameType, history: _History, region: Region) -> Cause:
+        if graphs := cache_entries.cached_graphs(frame.f_code, self.scope, region.conversions):
+            return causes.why_unfit(graphs[0], frame.f_locals)
+        other_mode = history.regions.get((frame.f_code, not torch.is_grad_enabled()))
+        return causes.GRAD_MODE[torch.is_grad_enabled()] if other_mode and other_mode.has_graph else causes.FIRST_CALL
+
+    def _admits(self, region: Region, cause: Cause) -> bool:
+        """Whether `region` may be exported once more. Frames nearer to a line that is to blame give up early."""
+        # A number that has changed once becomes an input of the graph. What changes again is a record.
+        if (
+            region.exports_for(cause) > 1
+            and not cause.of_tensor
+            and self._stateful.add_from(cause.stack, self._model.root)
+        ):
+            return True
+        culprit = cause.source, cause.subject.rpartition(".")[2]
+        if culprit not in self._blamed:
+            if not region.is_at_limit(cause):
+                if region.has_graph and region.exports_for(cause) + 1 == WARN_AT:
+                    region.warn(cause)
+                return True
+            if region.has_graph:
+                remark = region.limit_remark(cause)
+                self._statistics.add_limit_reached(remark)
+                if self._strict:
+                    raise UnsupportedError(f"The export limit was reached. {remark.reason}, at {remark.source}.")
+                region.warn(cause)
+                if cause.source:
+                    self._blamed.add(culprit)
+        region.stop([])
+        self._model.capture_parts()
+        return False
+
+    def _convert(
+        self,
+        frame: DynamoFrameType,
+        run_dynamo: Callable[[], ConvertFrameReturn],
+        history: _History,
+        region: Region,
+        cause: Cause,
+    ) -> ConvertFrameReturn:
+        code, scope, backend = frame.f_code, frame.f_locals, self._backend
+        whole_call, owner = is_entry(code), owner_of(scope)
+        if not self._codes:
+            self._model.check_exclusions()
+        self._model.keep_exclusions_out()
+        self._codes[id(code)] = code
+        backend.region, backend.cause, backend.exports = region.name, cause.text, []
+        known_breaks, start = len(graph_break_reasons), time.perf_counter()
+        try:
+            with (
+                self._stateful.hidden_from_dynamo(),
+                skip_rules.bookkeeping_hidden_from_dynamo(),
+                dynamo_settings(
+                    history.seen_sizes, self._model.root, owner if whole_call else None, unbroken=whole_call
+                ),
+                symbolic_sizes(scope, self._model.root, resumed=code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)),
+            ):
+                result = run_dynamo()
+        except exc.BackendCompilerFailed as failure:
+            # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
+            self.pending_breaks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)
+            return _NOT_NOW_NOR_BELOW
+        except Exception as failure:
+            return self._give_up(region, owner, failure)
+        finally:
+            breaks = [causes.graph_break(b.reason, b.user_stack) for b in graph_break_reasons[known_breaks:]]
+            del graph_break_reasons[known_breaks:]
+        for export in backend.exports[:1]:  # Tracing is part of what an export costs.
+            export.seconds += time.perf_counter() - start - sum(each.seconds for each in backend.exports)
+        if result.guarded_code is None:
+            return _NOT_NOW if whole_call else result
+        conversion = result.guarded_code.compile_id
+        region.conversions.append(conversion)
+        region.informed_threads = {threading.get_ident()}
+        region.count(cause)
+        region.has_graph |= bool(backend.exports)
+        for remark in breaks[-1:]:
+            self._note_break(remark, functools.partial(cache_entries.discard_graphs, [code], self.scope, [conversion]))
+        return result
+
+    def _give_up(self, region: Region, owner: nn.Module | None, failure: Exception) -> ConvertFrameReturn:
+        """Let the frame run in Python. If the user's code is at fault, it raises there what eager raises."""
+        region.stop([] if owner is None else hook_tables(owner))
+        cause = failure.__cause__ if getattr(failure, "gb_type", "") == "graph break in loop" else None
+        remark = causes.graph_break(str(cause or failure), getattr(cause or failure, "real_stack", None) or ())
+        if isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError):
+            self._note_break(remark, region.resume)
+            return _NOT_NOW
+        self._model.capture_parts()
+        fallback = Fallback(region.name, f"Dynamo failed to trace it: {remark.reason}", remark.source or region.source)
+        self.pending_breaks.add(record=functools.partial(self._report_failure, fallback), undo=region.resume)
+        return _NOT_NOW_NOR_BELOW
+
+    def _note_break(self, remark: Remark, undo: Callable[[], None]) -> None:
+        self._model.capture_parts()
+        self.pending_breaks.add(record=functools.partial(self._statistics.add_graph_break, remark), undo=undo)
+
+    def _report_failure(self, fallback: Fallback) -> None:
+        self._statistics.add_left_in_torch(fallback)
+        message = f"{fallback.op} ({fallback.source}) runs in torch. {fallback.reason}"
+        if self._strict:
+            raise UnsupportedError(message)
+        with warnings_as_set_by(self._debug):
+            warnings.warn(f"{message}. The modules that it calls are exported one by one.", ORTWarning, stacklevel=1)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
+    code = frame.f_code
+    if is_entry(code):
+        target = frame.f_locals[code.co_varnames[0]]
+        function = type(target).forward if isinstance(target, nn.Module) else target
+        name = type(target).__name__ if target is owner else getattr(target, "__qualname__", type(target).__name__)
+        code = getattr(function, "__code__", code)
+    elif code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):
+        function, _, line = code.co_name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")
+        prefix = f"{type(owner).__name__}." if "self" in frame.f_locals else ""
+        name = f"{prefix}{function} from line {line}"
+    else:
+        name = code.co_qualname.rpartition("<locals>.")[2]
+    return Region(name, f"{code.co_filename}:{code.co_firstlineno}")
+
+
+def _is_layer(code: types.CodeType) -> bool:
+    """Whether this is the `forward` of one of torch's layers. Dynamo would skip it, when its hooks run in Python."""
+    return code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
+
+
+def _with_ddp_buckets(dynamo: convert_frame.ConvertFrameAssert) -> convert_frame.ConvertFrameAssert:
+    """Split graphs at DDP's buckets, so that communication overlaps backward. On a CPU both want the same cores."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if ddp is None or ddp.device_type == "cpu" or get_optimize_ddp_mode() != "ddp_optimizer":
+        return dynamo
+    return dynamo._clone_with_backend(DDPOptimizer(ddp.bucket_bytes_cap, dynamo._torchdynamo_orig_backend).compile_fn)
+
+
+def _is_generate(code: types.CodeType) -> bool:
+    """Whether this is the decoding loop of transformers, which would be captured token by token."""
+    return code.co_name == "generate" and "transformers" in Path(code.co_filename).parts

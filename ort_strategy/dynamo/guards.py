@@ -1,0 +1,128 @@
+"""Changes to the checks that decide whether a captured graph fits a call.
+
+They are made from inside the backend, so that they hold under a plain `torch.compile` too.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ort_strategy.ops import bridges, registry
+from ort_strategy.options import SkipCheck
+from ort_strategy.torch_compat.dynamo import source_value
+from ort_strategy.torch_compat.guards import clear_guards, distrust_dict_tags
+from ort_strategy.torch_compat.modules import owner_of
+from ort_strategy.torch_compat.private import (
+    AttrSource,
+    DeletedGuardManagerWrapper,
+    GlobalStateSource,
+    Guard,
+    GuardBuilder,
+    InstructionTranslator,
+    OutputGraph,
+    Source,
+    cache_entry_list,
+)
+
+REGISTRATION = "a symbolic, gradient or bridge was registered"
+GLOBAL_SETTING = "a global setting of torch changed"
+
+
+def adjust_guards(skip_check: SkipCheck) -> None:
+    """Adjust the guards of the frame that Dynamo is converting."""
+    output = InstructionTranslator.current_tx().output
+    guards = output.guards
+    replacements = {
+        GuardBuilder.GLOBAL_STATE: _guard_global_state,
+        # By default Dynamo takes a module that has no hooks to stay so, and a hook added later never fires.
+        GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT: GuardBuilder.SEQUENCE_LENGTH,
+    }
+    adjusted = [
+        dataclasses.replace(guard, create_fn=replacements[guard.create_fn], _hash=None)
+        if guard.create_fn in replacements
+        else _past_problem_type(guard, output)
+        for guard in guards
+    ]
+    if SkipCheck.BUILD_GRADIENT in skip_check:
+        adjusted = list(_freeze_attributes(adjusted, output))
+    clear_guards(guards)
+    for guard in (*adjusted, GlobalStateSource().make_guard(_count_against_owner)):
+        guards.add(guard, collect_debug_stack=False)
+
+
+def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
+    """Dynamo's guard on torch's settings, less the thread count, which concerns sessions and not graphs."""
+    manager = builder.check_fn_manager
+    assert manager.output_graph is not None
+    state = manager.global_state = manager.output_graph.global_state_guard
+    distrust_dict_tags(builder)
+    root = builder.guard_manager.root
+    root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
+    revisions = registry.revision(), bridges.revision()
+    root.add_lambda_guard(lambda _: (registry.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
+
+
+def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:
+    """A classifier of transformers fills in `config.problem_type` on its first call, and goes on as if it had been set.
+
+    So the graph of that call also fits the next.
+    """
+    source, effects = guard.originating_source, output.side_effects
+    if getattr(source, "member", None) != "problem_type" or source_value(output, source) is not None:
+        return guard
+    config = source_value(output, source.base)  # type: ignore[attr-defined]
+    is_theirs = guard.user_stack and "transformers" in Path(guard.user_stack[-1].filename).parts
+    if not (is_theirs and config in effects and effects.has_pending_mutation_of_attr(effects[config], "problem_type")):
+        return guard
+    settled = effects.load_attr(effects[config], "problem_type").as_python_constant()
+
+    def unset_or_settled(builder: Any, guard: Guard) -> None:
+        text = f"{guard.name} == {settled!r}"
+        builder.get_guard_manager(guard).add_lambda_guard(lambda value: value in (None, settled), [text], None)
+
+    return dataclasses.replace(guard, create_fn=unset_or_settled, _hash=None)
+
+
+def _count_against_owner(builder: GuardBuilder, guard: Guard) -> None:
+    """Count this graph towards its own model's recompile limit, and not that of every model with the same code.
+
+    Dynamo does that for the objects that a graph is tied to. Naming one without a guard leaves the graph shareable.
+    """
+    # Graphs that Dynamo has dropped, and dead references, would count against everybody.
+    nobody: weakref.ref[object] = weakref.ref(nn.Module)
+    for entry in cache_entry_list(builder.f_code):
+        if isinstance(entry.guard_manager, DeletedGuardManagerWrapper):
+            entry.guard_manager.id_matched_objs[""] = nobody
+    frame_locals = builder.scope["L"]
+    if (owner := owner_of(frame_locals)) is not None:
+        name = next(name for name, value in frame_locals.items() if value is owner)
+        tied = builder.id_matched_objs
+        tied[name] = weakref.ref(owner)
+        weakref.finalize(owner, tied.__setitem__, name, nobody)
+
+
+def _freeze_attributes(guards: Iterable[Guard], output: OutputGraph) -> Iterable[Guard]:
+    """Check which module a plain attribute belongs to, in place of its value."""
+    for guard in guards:
+        module_source = _holder_of_frozen_attribute(guard.originating_source, output)
+        yield guard if module_source is None else module_source.make_guard(GuardBuilder.ID_MATCH)
+
+
+def _holder_of_frozen_attribute(source: Source, output: OutputGraph) -> Source | None:
+    while not isinstance(source, AttrSource):
+        base = getattr(source, "base", None)
+        if base is None or base.name != source.name:  # Sources that only tag their base have its name.
+            return None
+        source = base
+    if source.member == "training" or not source.base.guard_source.is_unspecialized_nn_module():
+        return None
+    module = source_value(output, source.base)
+    if not (isinstance(module, nn.Module) and isinstance(vars(module).get(source.member), int | float | str)):
+        return None
+    effects = output.side_effects
+    written = module in effects and effects.has_pending_mutation_of_attr(effects[module], source.member)
+    return None if written else source.base

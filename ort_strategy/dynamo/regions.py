@@ -1,0 +1,91 @@
+"""Counting the exports of a piece of code, and stopping them when they keep coming."""
+
+import threading
+import warnings
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ort_strategy.diagnostics.statistics import Remark
+from ort_strategy.dynamo.causes import Cause
+from ort_strategy.errors import ORTWarning
+from ort_strategy.torch_compat.modules import HookTable
+from ort_strategy.torch_compat.private import dynamo_config
+
+WARN_AT = 4
+"""The export at which one attribute or input has caused suspiciously many."""
+
+ALL_CAUSES_FACTOR = 8
+"""All causes together get this many times the limit of one. Unfreezing layer after layer has a new cause each time."""
+
+
+@dataclass(eq=False)
+class Region:
+    """One function, as run for one module, either with gradients or without."""
+
+    name: str
+    source: str
+    conversions: list[object] = field(default_factory=list)
+    """Dynamo's identifier of each."""
+    informed_threads: set[int] = field(default_factory=set)
+    """Those that have looked for a graph since the latest conversion."""
+    has_graph: bool = False
+    warned: bool = False
+    _subjects: Counter[str] = field(default_factory=Counter)
+    _hooks_when_stopped: list[tuple[weakref.ref[HookTable], int]] | None = None
+
+    def learn_of_latest_graph(self) -> bool:
+        """Whether it is news to this thread, whose search for a graph may have come just too early."""
+        is_news = bool(self.conversions) and threading.get_ident() not in self.informed_threads
+        self.informed_threads.add(threading.get_ident())
+        return is_news
+
+    def count(self, cause: Cause) -> None:
+        self._subjects[cause.subject] += 1
+
+    def exports_for(self, cause: Cause) -> int:
+        """The first export, and those that the subject of `cause` has led to."""
+        return 1 + (self._subjects[cause.subject] if cause.subject else 0)
+
+    def is_at_limit(self, cause: Cause) -> bool:
+        limit = dynamo_config.recompile_limit
+        by_subject = bool(cause.subject) and self.exports_for(cause) >= limit
+        return by_subject or len(self.conversions) >= ALL_CAUSES_FACTOR * limit
+
+    def warn(self, cause: Cause) -> None:
+        if not self.warned:
+            self.warned = True
+            place = f" It is read at {cause.source}." if cause.source else ""
+            warnings.warn(
+                f"{self.name} keeps being exported, because {cause.text}.{place} {_cure(cause)} After "
+                f"{dynamo_config.recompile_limit} exports, the code that depends on it runs in torch.",
+                ORTWarning,
+                stacklevel=1,
+            )
+
+    def limit_remark(self, cause: Cause) -> Remark:
+        return Remark(f"{self.name}: {cause.text}", cause.source or self.source)
+
+    def stop(self, hook_tables: list[HookTable]) -> None:
+        """Export no more, unless a hook is removed: it may be what could not be traced."""
+        self._hooks_when_stopped = [(weakref.ref(table), len(table)) for table in hook_tables]
+
+    def resume(self) -> None:
+        self._hooks_when_stopped = None
+
+    @property
+    def is_stopped(self) -> bool:
+        hooks = self._hooks_when_stopped
+        return hooks is not None and all(len(table() or ()) >= length for table, length in hooks)
+
+
+def _cure(cause: Cause) -> str:
+    exclude = "leave the module that depends on it in torch with Options(exclude=...)."
+    if cause.of_tensor:
+        return f"Pad {cause.subject} to a few shapes of one dtype and layout, or {exclude}"
+    if cause.subject.startswith("self.") and "[" not in cause.subject and "_hooks" not in cause.subject:
+        return (
+            f"Keep {cause.subject} in a tensor, freeze it with Options(skip_check=SkipCheck.BUILD_GRADIENT) "
+            f"(ORTMODULE_SKIPCHECK_POLICY=SKIP_CHECK_BUILD_GRADIENT), or {exclude}"
+        )
+    return f"Pass it as a tensor, use it in a function marked with torch.compiler.disable, or {exclude}"

@@ -1,0 +1,104 @@
+"""Dynamo's settings while it converts one of our frames. Outside of that, they are the user's."""
+
+import contextlib
+import logging
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ort_strategy.torch_compat.guards import GUARD_SETTINGS
+from ort_strategy.torch_compat.modules import hook_tables
+from ort_strategy.torch_compat.patches.fixes import functions_allowed_in_config, tuples_keep_their_items
+from ort_strategy.torch_compat.patches.side_effects import checkpoints_may_lend_attributes
+from ort_strategy.torch_compat.patches.speedups import quick_tracing, sizes_read_directly
+from ort_strategy.torch_compat.private import dynamo_config, get_error_on_graph_break, pgo, set_error_on_graph_break
+
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    # A counter on a module becomes an input of the graph when it first changes.
+    "allow_unspec_int_on_nn_module": True,
+    # These two would turn an AssertionError into a RuntimeError, and draw NumPy's random numbers from torch.
+    "rewrite_assert_with_torch_assert": False,
+    "use_numpy_random_stream": True,
+    # Dynamo's limits are shared between models and between training and evaluation. `Region` has its own.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    "record_runtime_overhead": False,
+    # Weak references to parameters that outlive the export would make `module.to()` fail to swap them.
+    "invalidate_compile_context_weakrefs": True,
+    **GUARD_SETTINGS,
+}
+
+_REQUIRES_GRAD_HOOK = re.compile(r"(transformers|peft)\..*\.make_inputs_require_grads?")
+
+
+class SeenSizes(defaultdict[pgo.CodeId, pgo.CodeState]):
+    """The sizes and numbers that Dynamo has seen, from which it learns which of them vary.
+
+    Its own record is shared by all models, so a sweep over widths would teach it that widths vary.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(pgo.CodeState)
+
+
+@contextlib.contextmanager
+def dynamo_settings(
+    seen_sizes: SeenSizes, root: nn.Module | None, whole_module: nn.Module | None, *, unbroken: bool
+) -> Iterator[None]:
+    """Apply our settings. The caller holds Dynamo's compile lock.
+
+    Args:
+        root: The model that the frame belongs to.
+        whole_module: The module whose whole call the frame is, if it is one.
+        unbroken: Whether a graph break ends the conversion.
+    """
+    ignored = {*dynamo_config.ignore_logging_functions, *_once_only_logging(), *_checkpointing_hooks(whole_module)}
+    shared_seen_sizes, was_unbroken = pgo._CODE_STATE, get_error_on_graph_break()
+    pgo._CODE_STATE = seen_sizes
+    set_error_on_graph_break(unbroken)
+    try:
+        with (
+            dynamo_config.patch(
+                _SETTINGS | {"ignore_logging_functions": ignored, "allow_rnn": not _has_cudnn_rnn(root)}
+            ),
+            functions_allowed_in_config(),
+            tuples_keep_their_items(),
+            checkpoints_may_lend_attributes(),
+            quick_tracing(),
+            sizes_read_directly(),
+        ):
+            yield
+    finally:
+        pgo._CODE_STATE = shared_seen_sizes
+        set_error_on_graph_break(was_unbroken)
+
+
+def _has_cudnn_rnn(root: nn.Module | None) -> bool:
+    """Tracing unrolls a recurrent layer, which is many times slower than cuDNN. So there it stays in torch."""
+    layers = () if root is None else (module for module in root.modules() if isinstance(module, nn.RNNBase))
+    return any(weight.is_cuda for layer in layers for weight in layer.parameters())
+
+
+def _once_only_logging() -> list[Callable[..., Any]]:
+    """The methods that transformers adds to `Logger`. It calls them between a model's head and its loss."""
+    return [getattr(logging.Logger, name) for name in ("warning_once", "info_once") if hasattr(logging.Logger, name)]
+
+
+def _checkpointing_hooks(root: nn.Module | None) -> list[Callable[..., Any]]:
+    """The hooks with which transformers and peft make frozen embeddings require a gradient.
+
+    Reentrant checkpointing needs that in eager. Inside one graph it does not, and the hook would break the graph.
+    """
+    if root is None or not any(parameter.requires_grad for parameter in root.parameters()):
+        return []
+    hooks = (hook for table in hook_tables(root) for hook in table.values())
+    return [hook for hook in hooks if _REQUIRES_GRAD_HOOK.fullmatch(_full_name(hook))]
+
+
+def _full_name(function: object) -> str:
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"

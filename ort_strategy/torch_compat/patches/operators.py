@@ -1,0 +1,49 @@
+"""Operators that earlier releases trace wrongly."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import fx
+from torch._decomp import decompositions
+from torch._higher_order_ops.effects import _EffectType, _get_effect, _register_effectful_op
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def linalg_errors_kept() -> Iterator[None]:
+    """Before 2.13, tracing drops the check that raises for a singular matrix, because it has no result."""
+    with contextlib.ExitStack() as stack:
+        if _get_effect(aten._linalg_check_errors.default) is None:
+            stack.callback(_register_effectful_op(aten._linalg_check_errors.default, _EffectType.ORDERED).destroy)
+        yield
+
+
+def _checked_one_hot(original: Callable[..., torch.Tensor], classes: torch.Tensor, count: int) -> torch.Tensor:
+    aten._assert_async.msg((classes < 0).any().logical_not(), "Class values must be non-negative.")
+    if count != -1:
+        aten._assert_async.msg((classes >= count).any().logical_not(), "Class values must be smaller than num_classes.")
+    return original(classes, count)
+
+
+MISSING_CHECKS = {} if hasattr(decompositions, "one_hot") else {aten.one_hot.default: _checked_one_hot}
+"""Overrides for tracing. Before 2.12, a class that is out of range would give a row of zeros."""
+
+
+def mend_logsumexp_dtype(graph: fx.Graph) -> None:
+    """Before 2.13, tracing says that attention keeps float32 statistics for float64 inputs too."""
+
+    def widen(node: fx.Node) -> None:
+        node.meta["val"] = node.meta["val"].double()
+        for user in node.users:
+            if user.target in (aten.detach.default, aten.alias.default):
+                widen(user)
+
+    for node in graph.find_nodes(op="call_function", target=aten._scaled_dot_product_flash_attention_for_cpu.default):
+        output, logsumexp = node.meta["val"]
+        if output.dtype is torch.float64 and logsumexp.dtype is not torch.float64:
+            node.meta["val"] = output, logsumexp.double()
+            for result in node.users:
+                if result.args[1] == 1:
+                    widen(result)

@@ -1,0 +1,99 @@
+"""Spares Dynamo the work that changes nothing in a graph. All of it is undone when the conversion ends."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest.mock import patch
+
+from ort_strategy.torch_compat.names import Patch, optional
+from ort_strategy.torch_compat.shapes import replacements_version
+
+_ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min")
+_LOGIC = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")
+
+_active = threading.Lock()
+
+
+@contextlib.contextmanager
+def quick_tracing() -> Iterator[None]:
+    """May be nested. The caller holds Dynamo's compile lock."""
+    with contextlib.ExitStack() as stack:
+        if _active.acquire(blocking=False):
+            stack.callback(_active.release)
+            for speedup in (_remembered_arithmetic, _no_function_names, _no_guard_profile):
+                stack.enter_context(speedup())
+        yield
+
+
+@optional
+def _no_function_names() -> Patch:
+    """Dynamo tokenises each source file that it enters, to name a function in a debug message."""
+    return patch("torch._dynamo.symbolic_convert.get_funcname", lambda file, line: None)
+
+
+@optional
+def _no_guard_profile() -> Patch:
+    """Dynamo times the guards for a log, after flushing the CPU's caches with 32 MB of fresh memory."""
+    return patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0)
+
+
+@optional
+def sizes_read_directly() -> Patch:
+    """On every call, Dynamo switches itself off to read each size, in case that should run a `__torch_function__`."""
+    from torch._dynamo.bytecode_transformation import create_call_function
+    from torch._dynamo.codegen import PyCodegen
+    from torch._dynamo.source import AttrSource, TensorPropertySource
+    from torch._dynamo.variables import TensorVariable
+
+    cautiously = TensorPropertySource.reconstruct
+
+    def reconstruct(source: TensorPropertySource, codegen: PyCodegen) -> None:
+        output = codegen.tx.output
+        is_plain = type(output.input_source_to_var.get(source.base)) is TensorVariable
+        if source.idx is None or output.torch_function_mode_stack or not is_plain:
+            return cautiously(source, codegen)
+        codegen.add_push_null(lambda: codegen(AttrSource(source.base, source.prop.method_name())))
+        codegen.extend_output([codegen.create_load_const(source.idx), *create_call_function(1, False)])
+
+    return patch.object(TensorPropertySource, "reconstruct", reconstruct)
+
+
+@optional
+def _remembered_arithmetic() -> Patch:
+    """Every traced tensor works out its strides, size and contiguity from the same few symbols.
+
+    So each answer is kept. An answer adds no guard: only branching on one does.
+    """
+    from torch._C import _get_dispatch_mode, _TorchDispatchModeKey
+    from torch.fx.experimental.sym_node import SymNode
+
+    thread, proxy = threading.get_ident(), _TorchDispatchModeKey.PROXY
+
+    def key_of_pair(a: SymNode, b: SymNode) -> Any:
+        """Floats and sizes that depend on data are left to torch. A result belongs to the tracer that recorded it."""
+        if type(a._hint) in (int, bool) and type(b._hint) in (int, bool):
+            return a._expr, a.constant, b._expr, b.constant, _get_dispatch_mode(proxy)
+        return None
+
+    def remembered(method: Callable[..., Any], key_of: Callable[..., Any]) -> Callable[..., Any]:
+        answers: dict[Any, Any] = {}
+
+        def recall(node: SymNode, *operands: Any) -> Any:
+            shapes = node.shape_env
+            if shapes is None or threading.get_ident() != thread or (key := key_of(node, *operands)) is None:
+                return method(node, *operands)
+            if (version := replacements_version(shapes)) is None:
+                return method(node, *operands)
+            key = key, shapes, version
+            try:
+                return answers[key]
+            except KeyError:
+                return answers.setdefault(key, method(node, *operands))
+
+        return recall
+
+    keys: dict[str, Callable[..., Any]] = dict.fromkeys(_ARITHMETIC + _LOGIC, key_of_pair)
+    keys |= {"maybe_as_int": lambda node: node._expr, "wrap_int": lambda node, number: (type(number), number)}
+    methods: dict[str, Any] = {name: remembered(getattr(SymNode, name), key) for name, key in keys.items()}
+    return patch.multiple(SymNode, **methods)

@@ -1,0 +1,28 @@
+"""Remembering symbolic arithmetic changes no graph, and leaves torch as it was."""
+
+import contextlib
+
+import torch
+from capture_kit import Net, Pair
+from torch.fx.experimental.sym_node import SymNode
+
+from ort_strategy.torch_compat.patches import speedups
+
+
+def folded(_, hidden):
+    rows = hidden.shape[0]
+    return torch.cat([hidden[: rows // 2].flip(0), hidden.t().reshape(-1, 8)[rows // 2 :] * (rows % 3)])
+
+
+def test_the_models_are_the_same_without_it(tmp_path, monkeypatch):
+    def models(name):
+        pair = Pair(Net(folded), save_onnx=tmp_path / name, cache_dir=tmp_path / f"{name}_cache")
+        for rows in (11, 14):
+            pair.check(torch.randn(rows, 4))
+        return pair.report.exports, sorted(file.read_bytes() for file in (tmp_path / name).glob("*.onnx"))
+
+    methods = dict(vars(SymNode))
+    quick = models("quick")
+    assert vars(SymNode) == methods
+    monkeypatch.setattr(speedups, "_remembered_arithmetic", contextlib.nullcontext)
+    assert quick[1] and models("plain") == quick
