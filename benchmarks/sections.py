@@ -72,24 +72,12 @@ def budget() -> Parts:
     return {"budget": _table(["", "speed", "memory"], rows)}
 
 
-def skip_check() -> Parts:
-    flags = ("NONE", "DEVICE", "BUILD_GRADIENT", "EXECUTION_AGENT")
-    results = race(Case("mlp"), [Contender(f"`SkipCheck.{flag}`", {"skip_check": flag}) for flag in flags], rounds=21)
-    checked, *_ = results.values()
-    rows = []
-    for each, result in list(results.items())[1:]:
-        savings = [1e6 * (before - after) for before, after in zip(checked.rounds, result.rounds, strict=True)]
-        low, median, high = statistics.quantiles(savings)
-        rows.append([each.name, f"{median:.0f} µs", f"{low:.0f} to {high:.0f} µs"])
-    return {"skip_check": _table(["flag", f"saved of a {_ms(checked)} step", "middle half of the rounds"], rows)}
-
-
 def whole_jobs() -> Parts:
     rows = [[name, *map(_seconds, jobs.fit_seconds(job))] for name, job in jobs.JOBS.items()]
     return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
 
 
-SECTIONS = {section.__name__: section for section in (workloads, others, sizes, depth, budget, skip_check, whole_jobs)}
+SECTIONS = {section.__name__: section for section in (workloads, others, sizes, depth, budget, whole_jobs)}
 
 
 def _losses(races: Mapping[Case, Results]) -> str:

@@ -54,7 +54,7 @@ IN_SOME_DTYPES = {
     "ONNX Runtime has no kernel": {
         "float64": "acosh asin asinh atan atanh cosh erf gelu gelu_backward sinh tan",
     },
-    "ONNX Runtime refuses it": {"uint8": "addbmm addmm addmv baddbmm bmm mm neg"},
+    "ONNX Runtime refuses it": {"uint8": "addbmm addmm addmv baddbmm bmm mm neg", "bool": "index_add"},
     "ONNX Runtime computes integer powers": {"int64": "pow", "uint8": "pow"},
     "ONNX Runtime rounds a product": {"int64": "prod", "uint8": "prod", "bool": "prod"},
 }

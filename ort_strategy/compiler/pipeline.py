@@ -96,7 +96,8 @@ class Pipeline:
         g, placement = lower(graph, self.backend, refusal)
         self.writer.write(part, "lower", g.graph)
         self._run(self.backend.passes.lowered, part, g.graph, g)
-        return Compiled(schedule(g.graph, self.backend, [g.graph.inputs[i] for i in activations]), placement)
+        plan = schedule(g.graph, self.backend, [g.graph.inputs[i] for i in activations], refused=refusal is not None)
+        return Compiled(plan, placement)
 
     def _run(self, passes: Iterable[Callable[..., None]], part: str, graph: Graph, *arguments: Any) -> None:
         for each in passes:

@@ -178,7 +178,7 @@ class _Lowering:
 
     def _call(self, node: Node) -> Node:
         """Have the session call torch's kernel."""
-        operands = {value: self._for_ort(value).to(value.type.dtype) for value in node.inputs}
+        operands = {value: self._as_traced(value) for value in node.inputs}
         args, kwargs = substitute((node.args, node.kwargs), operands)
         results = {x: Tensor(replace(x.type, order=None, dense=True), g=self._g) for x in values_in(node.outputs)}
         call = replace(
@@ -187,6 +187,12 @@ class _Lowering:
         self._g.graph.nodes.append(call)
         self._in_ort.update((old, self._widened(new)) for old, new in results.items())
         return call
+
+    def _as_traced(self, value: Value) -> Tensor:
+        """Strides can change what an operator means: a factorisation is of the transpose if that is quicker."""
+        order = value.type.order or range(len(value.type.shape))
+        physical = self._for_ort(value).to(value.type.dtype).permute(order)
+        return (physical if layout_of(physical).is_contiguous else physical.copy()).unpermute(order)
 
     def _torch_result(self, item: Any) -> Any:
         if not isinstance(item, Value):

@@ -1,11 +1,12 @@
 """Groups a lowered graph into as few sessions as it allows, and writes the plan."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, map_arguments, values_in
 from ort_strategy.ops.backend import Backend, Emitter
+from ort_strategy.passes.lowering import runs_on_ort
 from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
 from ort_strategy.runtime.sizes import readings
 
@@ -14,17 +15,24 @@ from ort_strategy.runtime.sizes import readings
 _SPENT_ACTIVATIONS_PER_SESSION = 12
 
 
-def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = ()) -> Plan:
-    """`activations` are the inputs that nothing but this plan keeps alive."""
+def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = (), *, refused: bool = False) -> Plan:
+    """`activations` are the inputs that nothing but this plan keeps alive.
+
+    If the graph was `refused`, no session calls torch's operators for it.
+    """
+
+    def emitter_for(node: Node) -> Emitter | None:
+        return None if refused and not runs_on_ort(node) else backend.emitter_for(node)
+
     nodes = [node for node in graph.nodes if node.op not in VIEWS and node.op not in SOURCES]
-    groups = list(_groups(nodes, backend, set(activations)))
+    groups = list(_groups(nodes, emitter_for, set(activations)))
     slots = _Slots(graph.inputs)
     last_reader = {value: index for index, group in enumerate(groups) for node in group for value in _reads(node)}
     last_reader.update(dict.fromkeys(values_in(graph.outputs), len(groups)))
 
     steps: list[SessionStep | TorchStep] = []
     for index, group in enumerate(groups):
-        if emitter := backend.emitter_for(group[0]):
+        if emitter := emitter_for(group[0]):
             results = [
                 value for node in group for value in values_in(node.outputs) if last_reader.get(value, index) > index
             ]
@@ -49,7 +57,9 @@ def _reads(node: Node) -> list[Value]:
     return [layout_of(value).base for value in node.inputs]
 
 
-def _groups(nodes: list[Node], backend: Backend, activations: set[Value]) -> Iterator[list[Node]]:
+def _groups(
+    nodes: list[Node], emitter_for: Callable[[Node], Emitter | None], activations: set[Value]
+) -> Iterator[list[Node]]:
     """Sessions and single torch nodes, in an order that they can run in.
 
     Session nodes keep their order. A torch node goes before the open session if it can, and otherwise waits
@@ -73,7 +83,7 @@ def _groups(nodes: list[Node], backend: Backend, activations: set[Value]) -> Ite
     for node in nodes:
         reads = _reads(node)
         producers = {value.node for value in reads}
-        if emitter := backend.emitter_for(node):
+        if emitter := emitter_for(node):
             holds_too_much = emitter.holds_inputs and spent >= _SPENT_ACTIVATIONS_PER_SESSION
             if emitter != current or producers & in_waiting or holds_too_much or _follows_any(node, waiting):
                 yield from close()

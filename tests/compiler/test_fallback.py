@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from capture_kit import Net, Pair, assert_on_ort, products_in_torch, step
+from graph_kit import Compiled, assert_same, outcome
 from kernel_use import needs_kernels
 
 from ort_strategy import ORTModule, UnsupportedError, report
@@ -92,6 +93,19 @@ def test_an_operator_with_no_symbolic_is_called_from_inside_the_session():
     assert pair.report.ort_calls == 2
     assert {"aten.lgamma.default", "aten.cummax.default"} <= {each.op for each in pair.report.fallbacks}
     assert pair.report.torch_nodes == 3
+
+
+@pytest.mark.filterwarnings("ignore:These run in torch")
+@pytest.mark.parametrize("arrange", [lambda x: x, torch.t, lambda x: x.t().contiguous(), lambda x: x[1:, 1:]])
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_operator_whose_meaning_follows_its_strides_gets_eagers(arrange, inside):
+    """A determinant saves the factors of the matrix or of its transpose, whichever is stored by columns."""
+    x = (torch.randn(5, 5) + 4 * torch.eye(5)).requires_grad_()
+    function = (lambda x: arrange(x * 2).logdet()) if inside else (lambda x: x.logdet() * 2)
+    inputs = [x if inside else arrange(x).detach().requires_grad_()]
+    calls = report().ort_calls
+    assert_same(outcome(Compiled(function, inputs), inputs), outcome(function, inputs))
+    assert report().ort_calls > calls
 
 
 def test_sizes_that_depend_on_data():

@@ -40,10 +40,6 @@ EXPECTED_FAILURES = {
         *(["native_group_norm-strided"] if torch.__version__ >= "2.13" else []),  # It had no OpInfo before.
     ],
     "a tensor with gaps is filled as a dense one, which draws other numbers": ["normal.in_place-strided"],
-    "torch traces another dtype for the saved moments than its kernel gives": [
-        "_batch_norm_with_update-bfloat16",
-        "_batch_norm_with_update-float16",
-    ],
     "a result whose size depends on the data needs Dynamo to name that size": [
         "masked_select-bfloat16",
         "masked_select-float16",
@@ -88,6 +84,7 @@ ARGUMENTS = {
     "addmv": lambda x: (x[0], x, x[0]),
     "baddbmm": lambda x: (x, x[None], x[None]),
     "bmm": lambda x: (x[None], x[None]),
+    "index_add": lambda x: (x, 0, torch.arange(2), x),
 }
 """For the operators that take more than one matrix."""
 
@@ -96,5 +93,6 @@ ARGUMENTS = {
 @pytest.mark.parametrize(("reason", "kind", "name"), LIMITS)
 def test_what_is_listed_for_a_dtype_still_falls_back(reason, kind, name):
     operator, arguments = getattr(torch.ops.aten, name), ARGUMENTS.get(name, lambda x: (x,))
-    compiled = Compiled(lambda x: operator(*arguments(x)), [torch.ones(2, 2, dtype=VARIANTS[kind].dtype)])
+    keywords = {"alpha": False} if name == "index_add" else {}
+    compiled = Compiled(lambda x: operator(*arguments(x), **keywords), [torch.ones(2, 2, dtype=VARIANTS[kind].dtype)])
     assert [(name_of(each), each.reason[: len(reason)]) for each in compiled.fallbacks] == [(name, reason)]

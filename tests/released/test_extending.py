@@ -1,4 +1,4 @@
-"""What docs/extending.md lets a symbolic use. test_format_1.py trains with a gradient and a bridge."""
+"""What docs/operators.md lets a symbolic use. test_format_1.py trains with a gradient and a bridge."""
 
 import pytest
 import torch

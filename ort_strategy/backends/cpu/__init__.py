@@ -17,7 +17,7 @@ from ort_strategy.ir import Node, values_in
 from ort_strategy.ops.backend import Passes, Substitute
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.passes.cross_entropy import cross_entropy
-from ort_strategy.torch_compat.operators import is_view
+from ort_strategy.torch_compat.operators import has_tag, is_view
 
 __all__ = ["CpuBackend", "KernelProvider", "convolution", "pooling"]
 
@@ -66,9 +66,12 @@ class CpuBackend(OnnxBackend):
         types = [value.type for value in [*node.inputs, *results]]
         if not (node.inputs and results and hasattr(node.op, "overloadpacket")) or is_view(node.op):
             return False
-        # An operator from outside ATen gets contiguous copies, and may count on the strides that it was traced with.
-        has_any_strides = node.op.namespace == "aten" or all(x.dense and x.order is None for x in types)
-        return has_any_strides and all(x.dtype in ONNX_DTYPES and x.device == self.device for x in types)
+        # Operands keep their order in memory but lose their gaps, and outside ATen they are contiguous copies.
+        is_aten = node.op.namespace == "aten"
+        has_same_strides = all(x.type.dense and (is_aten or not x.type.order) for x in node.inputs)
+        takes_any_strides = is_aten and has_tag(node.op, torch.Tag.pointwise)
+        is_storable = all(x.dtype in ONNX_DTYPES and x.device == self.device for x in types)
+        return (has_same_strides or takes_any_strides) and is_storable
 
     @property
     def _is_tuned(self) -> bool:
