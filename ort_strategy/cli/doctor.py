@@ -87,6 +87,7 @@ def _onnx_runtime() -> Findings:
 
 
 def _cuda() -> Findings:
+    yield Fact("CUDA path", "untested on hardware: each graph is compared with torch on its first call")
     yield Fact("CUDA provider", "built" if installed_library("cuda_provider") else "not built")
     if _installed().get("torch", "+cpu").endswith("+cpu"):
         yield Fact("GPUs", "not looked for: torch is a CPU build")

@@ -7,6 +7,8 @@ two normalisers are its largest logit, and the logarithm of the sum of its power
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 RULE = "*, int ignore_index, float label_smoothing"
 GRADIENT_ARGUMENTS = "Tensor scales, Tensor logits, Tensor labels, Tensor normalisers"
@@ -19,11 +21,30 @@ CROSS_ENTROPY = torch.ops.ort_strategy.cross_entropy.default
 CROSS_ENTROPY_GRADIENT = torch.ops.ort_strategy.cross_entropy_gradient.default
 
 
+def _loss_in_torch(logits: Tensor, labels: Tensor, **rule: Any) -> tuple[Tensor, Tensor]:
+    largest = logits.amax(1, keepdim=True)
+    normalisers = torch.cat([largest, (logits - largest).logsumexp(1, keepdim=True)], 1)
+    return F.cross_entropy(logits, labels, reduction="none", **rule), normalisers
+
+
+def _gradient_in_torch(
+    scales: Tensor, logits: Tensor, labels: Tensor, normalisers: Tensor, *, ignore_index: int, label_smoothing: float
+) -> Tensor:
+    counts = (labels != ignore_index).unsqueeze(1)
+    slopes = logits.softmax(1).sub_(label_smoothing / logits.shape[1])
+    slopes.scatter_add_(1, labels.unsqueeze(1) * counts, slopes.new_full(counts.shape, label_smoothing - 1))
+    return slopes.mul_(scales.unsqueeze(1)).masked_fill_(~counts, 0)
+
+
+_library.impl(CROSS_ENTROPY, _loss_in_torch, "CompositeExplicitAutograd")
+_library.impl(CROSS_ENTROPY_GRADIENT, _gradient_in_torch, "CompositeExplicitAutograd")
+
+
 @torch.library.register_fake(CROSS_ENTROPY, lib=_library)
-def _traced_loss(logits: torch.Tensor, labels: torch.Tensor, **_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _traced_loss(logits: Tensor, labels: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape[0]), logits.new_empty(logits.shape[0], 2)
 
 
 @torch.library.register_fake(CROSS_ENTROPY_GRADIENT, lib=_library)
-def _traced_gradient(scales: torch.Tensor, logits: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+def _traced_gradient(scales: Tensor, logits: Tensor, *_: Any, **__: Any) -> Tensor:
     return logits.new_empty(logits.shape)

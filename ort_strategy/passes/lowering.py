@@ -32,6 +32,7 @@ from ort_strategy.ir.graph import leaves, substitute
 from ort_strategy.ir.layout import root_of
 from ort_strategy.ops import Builder, KeptInTorch, Tensor, symbolic_for
 from ort_strategy.ops.backend import Backend
+from ort_strategy.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.ops.random import SEED
 from ort_strategy.ops.registry import Symbolic, user_symbolics
@@ -49,6 +50,8 @@ _MAX_POOLING = {aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indic
 _TAKE_HALVES = {*_PRODUCTS, *_CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.clone.default, aten._to_copy.default}
 # A symbolic that calls one of these only arranges its operands, so the report counts the operator as torch's.
 _DO_THE_WORK = {*_PRODUCTS, *_CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.linear.default}
+# torch has no kernels for the package's other operators.
+_ALSO_IN_TORCH = {SUBGRAPH, CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT}
 TUNED_IN_TORCH = "the session calls torch's kernel, which is tuned for this device"
 
 
@@ -116,8 +119,8 @@ class _Lowering:
     def _translate(self, node: Node) -> list[Node]:
         """The nodes that its symbolic adds."""
         g = self._g
-        # torch has no kernels for the package's own operators.
-        if self._refusal and (node.op is SUBGRAPH or getattr(node.op, "namespace", None) != NATIVE_DOMAIN):
+        needs_session = getattr(node.op, "namespace", None) == NATIVE_DOMAIN and node.op not in _ALSO_IN_TORCH
+        if self._refusal and not needs_session:
             raise UnsupportedError(self._refusal)
         if node.binds:
             raise KeptInTorch("it gives a size or a number that depends on the data")

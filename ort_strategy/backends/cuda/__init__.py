@@ -18,7 +18,6 @@ from ort_strategy.backends.cuda.symbolics import cuda
 from ort_strategy.backends.cuda.unfused import IN_TORCH, use_torch_kernels
 from ort_strategy.backends.onnx.cuda_provider import CudaProvider
 from ort_strategy.backends.onnx.emission import OnnxEmitter
-from ort_strategy.backends.onnx.model import OnnxModel
 from ort_strategy.backends.onnx.placement import check_kernels
 from ort_strategy.errors import ORTWarning, UnsupportedDevice
 from ort_strategy.ir import SOURCES, VIEWS, Layout, Node, OnnxOp, Prim, Size, TorchKernel
@@ -28,7 +27,7 @@ from ort_strategy.ops.backend import Emitter, Passes, Substitute
 from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.passes.duplicates import merge_duplicates
 from ort_strategy.passes.fusion.rows import is_fusible
-from ort_strategy.runtime.plan import Plan, SessionStep
+from ort_strategy.runtime.plan import Plan
 from ort_strategy.runtime.providers import Provider
 
 __all__ = ["CudaBackend", "Gpu", "PluginProvider", "loss", "products"]
@@ -116,7 +115,7 @@ class CudaBackend:
         return None if node.binds or node.op is aten._neg_view.default else ProviderEmitter(self.gpu)
 
     def is_proven(self, plan: Plan) -> bool:
-        return not any(isinstance(step, SessionStep) and isinstance(step.model, OnnxModel) for step in plan.steps)
+        return False  # Neither provider has been tested on hardware.
 
     def _takes(self, node: Node) -> bool:
         if node.op is Prim.CONCAT and len(node.args) > _MOST_CONCATENATED:

@@ -14,7 +14,8 @@ from random_graphs import check_random_graph
 from torch import nn
 
 from ort_strategy import ORTModule, backends, report
-from ort_strategy.backends.cuda import variant
+from ort_strategy.backends.cuda import codegen, launch, variant
+from ort_strategy.errors import ORTWarning
 
 
 def leaf(device, *shape, dtype=torch.float32):
@@ -141,7 +142,7 @@ def test_a_batch_norm_far_from_zero_keeps_its_variance(device):
 def test_rotary_embeddings_are_one_kernel_each_way(device):
     def rotate(x, cos, sin):
         x = x.view(2, 6, 4, 16).transpose(1, 2)
-        return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
+        return (x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin).transpose(1, 2).flatten(2)
 
     inputs = leaf(device, 2, 6, 64), torch.randn(6, 16, device=device), torch.randn(6, 16, device=device)
     check(rotate, *inputs)
@@ -175,6 +176,16 @@ def test_dropout_draws_its_mask_again_in_backward(device, launches):
     torch.manual_seed(1)
     assert torch.equal(module(x), y)
     check_without_a_gpu(launches)
+
+
+@pytest.mark.parametrize("function", [torch.exp, lambda x: F.cross_entropy(x, x.argmin(1))], ids=["exp", "loss"])
+def test_a_wrong_kernel_is_found_on_the_first_call(device, monkeypatch, function):
+    monkeypatch.setitem(codegen._POINTWISE, "exp", "exp2f({})")
+    monkeypatch.setattr(launch, "source_of", codegen.source_of.__wrapped__)
+    module, x = ORTModule(Calls(function)), torch.randn(6, 5, device=device)
+    with pytest.warns(ORTWarning, match="on its first call, output 0 is off"):
+        torch.testing.assert_close(module(x), function(x))
+    torch.testing.assert_close(module(x), function(x))
 
 
 def test_a_new_length_compiles_at_most_a_few_variants(device, launches):
