@@ -67,6 +67,8 @@ def start(workload: str, contenders: Sequence[Contender]) -> None:
         for batch in _training.batches:
             _training.backward(model, batch)
         _training.release_memory()
+    if unwanted := [each for each in ort_strategy.report().fallbacks if not each.deliberate]:
+        raise RuntimeError(f"part of {workload} fell back to torch: {unwanted[0]}")
 
 
 def gradient_errors() -> tuple[float, float]:

@@ -61,7 +61,7 @@ def resnet_50() -> Workload:
     return Classifier(net), _images(128)
 
 
-LARGE = [bert_base, bert_base_padded, vit_base, gpt2_124m, llama_1b, resnet_50]
+LARGE = [llama_1b, bert_base, bert_base_padded, vit_base, resnet_50, gpt2_124m]
 SMALL = [workloads.mlp, workloads.llama]
 """Their kernels take less time than launching them does."""
 WORKLOADS: dict[str, Callable[[], Workload]] = {build.__name__: build for build in [*LARGE, *SMALL]}

@@ -61,7 +61,7 @@ def mul(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     return x & y if x.dtype == torch.bool else x * y
 
 
-@promoting(aten.div.Tensor, aten.div.Scalar, operands=2)
+@promoting(aten.div.Tensor, aten.div.Scalar, aten.true_divide.Tensor, aten.true_divide.Scalar, operands=2)
 def div(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     return x / y
 

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import torch
@@ -36,11 +37,17 @@ class Symbolics(dict[Any, Symbolic]):
     def keep_in_torch(self, reasons: Mapping[str, Iterable[Any]]) -> None:
         """Say, under each reason, which operators torch is the right place for."""
         for reason, ops in reasons.items():
-            self(*ops)(functools.partial(_refuse, reason))
+            self(*ops)(Refusal(reason))
 
 
-def _refuse(reason: str, /, *_: Any, **__: Any) -> NoReturn:
-    raise KeptInTorch(reason)
+@dataclass(frozen=True)
+class Refusal:
+    """The symbolic of an operator that is torch's whatever its arguments."""
+
+    reason: str
+
+    def __call__(self, /, *_: Any, **__: Any) -> NoReturn:
+        raise KeptInTorch(self.reason)
 
 
 def specialisable(function: F) -> F:

@@ -35,7 +35,7 @@ from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.ops.random import SEED
-from ort_strategy.ops.registry import Symbolic, user_symbolics
+from ort_strategy.ops.registry import Refusal, Symbolic, user_symbolics
 from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.torch_compat.operators import is_view
 
@@ -267,7 +267,9 @@ class _Lowering:
 def _symbolic(op: Any, backend: Backend) -> Symbolic:
     if op in user_symbolics():
         return user_symbolics()[op]
-    if symbolic_for(op) is None and op not in backend.symbolics:
+    if isinstance(first := backend.symbolics.get(op, symbolic_for(op)), Refusal):
+        raise KeptInTorch(first.reason)  # Whatever its dtypes: flash attention keeps its random state in uint64.
+    if first is None:
         raise UnsupportedError("it has no symbolic")
     return lambda g, /, *args, **kwargs: g.apply(op, symbolic_for(op), *args, **kwargs)
 

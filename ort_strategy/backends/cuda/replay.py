@@ -82,9 +82,10 @@ class _Recording:
         copied = [i for i, x in enumerate(inputs) if x is not None and i not in self._parameters]
         with torch.inference_mode(False):
             buffers = {i: torch.empty_like(inputs[i]) for i in copied}
-        self._inputs = [(group, [buffers[i] for i in group]) for group in _by_dtype(buffers)]
+        self._inputs = [(group, [_signed(buffers[i]) for i in group]) for group in _by_dtype(buffers)]
 
         self._graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()  # Recording resets the random state that queued replays have yet to read.
         with _recording, torch.cuda.stream(torch.cuda.Stream()):
             self._graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -97,9 +98,10 @@ class _Recording:
         storages = {key: x.new_empty(0).set_(x.untyped_storage()) for key, x in zip(keys, results, strict=True) if key}
         groups = _by_dtype(storages)
         places = {key: place for place, key in enumerate(key for group in groups for key in group)}
-        self._storages = [[storages[key] for key in group] for group in groups]
+        self._storages = [[_signed(storages[key]) for key in group] for group in groups]
         self._views = [
-            key and (places[key], x.shape, x.stride(), x.storage_offset()) for key, x in zip(keys, results, strict=True)
+            key and (places[key], x.dtype, x.shape, x.stride(), x.storage_offset())
+            for key, x in zip(keys, results, strict=True)
         ]
 
     def fits(self, tensors: list[Tensor]) -> bool:
@@ -107,12 +109,21 @@ class _Recording:
 
     def replay(self, tensors: list[Tensor]) -> list[Tensor]:
         for positions, buffers in self._inputs:
-            foreach_copy_(buffers, [tensors[i] for i in positions])
+            foreach_copy_(buffers, [_signed(tensors[i]) for i in positions])
         tensors.clear()
         self._graph.replay()
         # Times True is the one exact copy of any dtype that allocates its results in a single call.
         copies = [copy for storages in self._storages for copy in foreach_mul(storages, True)]
-        return [view and copies[view[0]].as_strided(*view[1:]) for view in self._views]
+        return [view and _as(copies[view[0]], view[1]).as_strided(*view[2:]) for view in self._views]
+
+
+def _signed(x: Tensor) -> Tensor:
+    """The kernels that copy lists lack uint64, in which flash attention keeps its random state."""
+    return _as(x, torch.int64) if x.dtype is torch.uint64 else x
+
+
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.view(dtype)
 
 
 def _address(x: Tensor) -> int:

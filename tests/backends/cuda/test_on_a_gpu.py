@@ -190,7 +190,7 @@ def test_a_bad_index_is_torchs_assertion(tmp_path, layer, inputs):
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
 def test_cuda_graphs_train_as_launches_do_with_fewer_of_them(family):
-    plain, batches, changes = Loss(family, dropout=0.1).cuda(), tokens(), []
+    plain, batches, changes = Loss(family, dropout=0.1, attn_implementation="eager").cuda(), tokens(), []
     start = nn.utils.parameters_to_vector(plain.parameters()).detach()
     modules = [ORTModule(copy.deepcopy(plain), {"strict": True, "cuda_graphs": graphs}) for graphs in (False, True)]
     for module in modules:

@@ -1,6 +1,9 @@
 """Results and gradients on PyTorch's OpInfo samples are eager's, on a GPU."""
 
 import pytest
+
+pytest.importorskip("expecttest", reason="torch's OpInfo samples need it")
+
 import torch
 from gpu_kit import HAS_GPU
 from graph_kit import fresh

@@ -64,6 +64,14 @@ def test_operators_of_any_kind_stay_in_one_session(device):
     assert report(module).ort_calls == 2
 
 
+def test_an_operator_that_is_kept_in_torch_may_have_any_dtype(device):
+    """Flash attention has a result in uint64."""
+    x = torch.arange(6, device=device).view(torch.uint64)
+    module = ORTModule(Calls(lambda x, y: (x.as_strided([2], [2]), y.sin())), {"strict": True})
+    assert module(x, torch.randn(3, device=device))[0].tolist() == [0, 2]
+    assert report(module).ort_calls == 1
+
+
 def test_a_size_that_depends_on_data_ends_a_session(device):
     module = ORTModule(Calls(lambda x: (x.sin()[x > 0] * 2).sum()), {"strict": True})
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
@@ -100,11 +108,12 @@ def test_backward_frees_each_activation_after_its_last_use(device):
             saved.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
+    module(x, w).backward()  # The first call keeps them, to compare with torch.
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         loss = module(x, w)
     loss.backward()
     assert alive[-1] == [False, False]
-    assert report(module).ort_calls == 2
+    assert report(module).ort_calls == 4
 
 
 @pytest.mark.filterwarnings("ignore:These run in torch")

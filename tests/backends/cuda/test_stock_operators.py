@@ -4,11 +4,11 @@ import onnx
 import pytest
 import torch
 from capture_kit import Net, Pair, step
-from gpu_kit import HAS_GPU
-from kernel_use import matches_eager
+from gpu_kit import HAS_GPU, distance
+from kernel_use import Calls, matches_eager
 from torch import nn
 
-from ort_strategy import ORTModule, UnsupportedError, register_symbolic, unregister_symbolic
+from ort_strategy import ORTModule, UnsupportedError, register_symbolic, report, unregister_symbolic
 from ort_strategy.backends.onnx.cuda_provider import CUDA, CudaProvider
 from ort_strategy.errors import ORTWarning
 from ort_strategy.runtime.ort import onnxruntime
@@ -79,6 +79,18 @@ def test_a_graph_that_differs_is_left_to_torchs_kernels(device, symbolic, op, wr
         torch.testing.assert_close(step(pair.ort, x), step(pair.eager, x))
     torch.testing.assert_close(step(pair.ort, x), step(pair.eager, x))
     assert any("on its first call" in fallback.reason for fallback in pair.report.fallbacks)
+
+
+def test_rounding_that_a_network_amplifies_is_no_difference(device, symbolic):
+    def chaotic(x):
+        for _ in range(12):
+            x = (x.tanh() * 9).sin()
+        return x
+
+    symbolic(TANH, lambda g, x: x.tanh() * (1 + 2**-23))
+    module, x = ORTModule(Calls(chaotic), {"strict": True}), torch.randn(50, 40, device=device)
+    assert distance(module(x), chaotic(x)) > 1e-3
+    assert report(module).ort_calls == 1
 
 
 @needs_stock
