@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ort_strategy.ir import Shape, Size, layout_of, numel
+from ort_strategy.ir import Shape, Size, layout_of, numel, same_size
 from ort_strategy.ir.layout import channels_first
 from ort_strategy.ops.builder import Builder, broadcast_shapes
 from ort_strategy.ops.checks import from_zero
@@ -51,9 +51,26 @@ def take_elements(g: Builder, x: Tensor, index: Tensor) -> Tensor:
     return take(g, x.reshape([x.count()]), 0, index)
 
 
+def whole_slices(x: Tensor, dim: int, index: Tensor) -> Tensor | None:
+    """The list of positions along `dim`, if `index` repeats it over all the other dimensions of `x`."""
+    others = [other for other in range(x.rank) if other != x.dim(dim)]
+    is_repeated = [index.shape[other] == 1 or layout_of(index).strides[other] == 0 for other in others]
+    if (
+        index.count(others) == 1
+        or not all(is_repeated)
+        or not all(same_size(index.shape[i], x.shape[i]) for i in others)
+    ):
+        return None
+    for other in others:
+        index = index.narrow(other, 0, 1)
+    return index.reshape([index.shape[dim]])
+
+
 @built_in(aten.gather.default)
 def gather(g: Builder, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
     x, index = x.at_least_1d(), index.at_least_1d()
+    if (positions := whole_slices(x, dim, index)) is not None:
+        return take(g, x, dim, from_zero(g, positions, x.shape[dim]))
     return g.op("GatherElements", x, from_zero(g, index, x.shape[dim]), axis=dim, shape=index.shape)
 
 

@@ -8,8 +8,8 @@ from ort_strategy.ir import Size, layout_of, numel
 from ort_strategy.ir.layout import channels_last
 from ort_strategy.ops.builder import Builder
 from ort_strategy.ops.checks import from_zero
-from ort_strategy.ops.indexing import MASK_DTYPES, Selection, take
-from ort_strategy.ops.registry import built_in, specialisable
+from ort_strategy.ops.indexing import MASK_DTYPES, Selection, take, whole_slices
+from ort_strategy.ops.registry import KeptInTorch, built_in, specialisable
 from ort_strategy.ops.rounding import floor_divide
 from ort_strategy.ops.tensor import Operand, Scalar, Tensor
 
@@ -108,6 +108,13 @@ def scatter(g: Builder, x: Tensor, dim: int, index: Tensor, source: Operand, *, 
     # The source may be larger than the index.
     for each in range(values.rank):
         values = values.narrow(each, 0, index.shape[each])
+    if (positions := whole_slices(x, dim, index)) is not None:
+        positions, length = from_zero(g, positions, x.shape[dim]), x.shape[dim]
+        if _REDUCTIONS[reduce] == "add":
+            return _add_slices(g, x, dim, positions, values.expand(index.shape))
+        if reduce is None and values.rank == 0:
+            hits = sum_slices(g, g.full(positions.shape, 1, torch.float32), 0, positions, length)
+            return g.where(hits.reshape([length, *[1] * (x.rank - x.dim(dim) - 1)]) > 0, values, x)
     return _put(g, x, dim, from_zero(g, index, x.shape[dim]), values.expand(index.shape), _REDUCTIONS[reduce])
 
 
@@ -120,8 +127,10 @@ def scatter_add(g: Builder, x: Tensor, dim: int, index: Tensor, source: Operand)
 def scatter_reduce(
     g: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool
 ) -> Tensor:
+    if _REDUCTIONS[reduce] != "add" and whole_slices(x.at_least_1d(), dim, index.at_least_1d()) is not None:
+        raise KeptInTorch("torch's kernel combines whole rows at once, and ONNX Runtime's one element at a time")
     is_extreme = reduce in ("amax", "amin")
-    if not include_self:
+    if not include_self and not (_REDUCTIONS[reduce] == "add" and x.is_full_of(0)):
         x = scatter(g, x, dim, index, source if is_extreme else int(reduce == "prod"))
     result = scatter(g, x, dim, index, source, reduce=reduce)
     if reduce == "mean":
