@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks import jobs, page
+from benchmarks import jobs, page, stacks
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
 from benchmarks.others import OTHERS
@@ -77,7 +77,19 @@ def whole_jobs() -> Parts:
     return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
 
 
-SECTIONS = {section.__name__: section for section in (workloads, others, sizes, depth, budget, whole_jobs)}
+def libraries() -> Parts:
+    rows = []
+    for name in stacks.STACKS:
+        outcome = stacks.race(name)
+        work, speeds = outcome.report.arithmetic, outcome.speeds
+        shares = [f"{100 * count // work.total}%" for count in (work.on_ort, work.in_torch_kernels)]
+        speed = f"{statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f})"
+        rows.append([name, *shares, outcome.report.exports, speed, f"{outcome.error:.0e}"])
+    header = ["library", "on ORT", "torch's kernels in graphs", "exports", "speed", "error of the weights' change"]
+    return {"libraries": _table(header, rows)}
+
+
+SECTIONS = {section.__name__: section for section in (workloads, others, sizes, depth, budget, whole_jobs, libraries)}
 
 
 def _losses(races: Mapping[Case, Results]) -> str:

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from ort_strategy.options import Options, as_options
 
 # Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.
 _CALL_STATE = frozenset(name for name in vars(nn.Module()) if "forward" in name or "backward" in name)
-_OWN = _CALL_STATE | {"module", "forward", "_ort_settings", "_ort_capture", "_compiled_call_impl"}
+_OWN = _CALL_STATE | {"module", "forward", "_ort_settings", "_ort_capture", "_ort_forward", "_compiled_call_impl"}
 
 # The methods of nn.Module that a model may override, or whose result depends on which module `self` is.
 _DELEGATED = (
@@ -79,7 +79,28 @@ class ORTModule(nn.Module):
         state.pop("registrations", None)
         options, debug = state["_ort_settings"]
         capture = Capture(state["module"], options, statistics_of(self), debug)
-        vars(self).update(state, _ort_capture=capture, forward=_with_signature_of(state["module"], capture))
+        forward = _with_signature_of(state["module"], capture)
+        vars(self).update(state, _ort_capture=capture, _ort_forward=forward, forward=forward)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Libraries decide by a model's class how to train and save it. `type()` still tells the truth."""
+        return type(self.module)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), self.__getstate__()
+
+    @untraced
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(nn.Module._call_impl, self)
+        if not torch.compiler.is_dynamo_compiling() and self._has_another_forward():
+            call = self._ort_capture.around(call)
+        return call(*args, **kwargs)
+
+    @untraced
+    def _has_another_forward(self) -> bool:
+        """A trainer may set one that calls the model's parts."""
+        return self.forward is not self._ort_forward and inspect.unwrap(self.forward) is not self._ort_forward
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):

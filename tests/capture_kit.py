@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ort_strategy import ORTModule, report
+from ort_strategy.dynamo.backend import ort
 
 
 def mlp(width=8):
@@ -31,6 +32,12 @@ class Net(nn.Module):
 def compiled(model, **options):
     torch.compiler.reset()  # What an earlier test made Dynamo skip would stay skipped.
     return torch.compile(model, backend="ort", options=options)
+
+
+def by_dynamo(model, **options):
+    """Under Dynamo's own settings, as a function or a block of a model is."""
+    torch.compiler.reset()
+    return torch.compile(model, backend=lambda graph, inputs: ort(graph, inputs, options=options))
 
 
 def wrapped(model, **options):

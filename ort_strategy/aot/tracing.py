@@ -124,7 +124,8 @@ def trace(
         except (RestartAnalysis, UnsupportedError):
             raise
         except Exception as error:
-            raise UnsupportedError(f"AOTAutograd cannot trace it: {type(error).__name__}: {error}") from error
+            gist = str(error).partition("\n")[0]
+            raise UnsupportedError(f"AOTAutograd cannot trace it: {type(error).__name__}: {gist}") from error
         graph, signature = _converted(captured.graph_module, state.fw_metadata)
 
     metadata, gradients = state.fw_metadata, graph.outputs[signature.results :]
@@ -154,7 +155,7 @@ def _differentiate(
     if shape_env is not None:
         # Dynamo saw only forward. The gradient of `x[mask] = y` has a size that depends on the mask.
         stack.callback(setattr, shape_env, "settings", shape_env.settings)
-        shape_env.settings = replace(shape_env.settings, allow_dynamic_output_shape_ops=True)
+        shape_env.settings = replace(shape_env.settings, allow_dynamic_output_shape_ops=True, allow_scalar_outputs=True)
     state = create_aot_state(stack, function, inputs, descriptions, aot_config, fake_mode, shape_env)
     captured = aot_stage1_graph_capture(state, function)
     if captured.maybe_subclass_meta is not None:

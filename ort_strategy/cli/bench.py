@@ -1,4 +1,4 @@
-"""Time an unchanged Lightning script with and without ONNX Runtime."""
+"""Time an unchanged training script with and without ONNX Runtime."""
 
 import argparse
 import json
@@ -63,7 +63,9 @@ class Comparison:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=_step_count, default=25, help="training steps on each side (default: 25)")
-    parser.add_argument("script", type=_existing_file, help="a script that calls Trainer.fit")
+    parser.add_argument(
+        "script", type=_existing_file, help="a script that trains with Lightning, Fabric, Accelerate or transformers"
+    )
     parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
 
 
@@ -94,7 +96,9 @@ def _measure(args: argparse.Namespace, side: str) -> Measurement:
     print(process.stdout, end="", file=sys.stderr)
     if process.returncode:
         raise BenchError(f"{args.script} failed {label}, with exit status {process.returncode}; its output is above.")
-    raise BenchError(f"{args.script} ended without calling Lightning's Trainer.fit.")
+    raise BenchError(
+        f"{args.script} ended without calling Lightning's Trainer.fit, or an optimizer under Fabric or Accelerate."
+    )
 
 
 def _step_count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""The process that `bench` starts: it runs the user's script with an instrumented `Trainer`."""
+"""The process that `bench` starts: it runs the user's script with its framework instrumented."""
 
 import json
 import runpy
@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from ort_strategy.integrations.autoload import TRAINER_PACKAGES, when_imported
+from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES, when_imported
+from ort_strategy.integrations.loop_timing import LoopTimer
 from ort_strategy.integrations.timing import Measurement, instrument
 
 
@@ -23,9 +24,14 @@ def main() -> None:
     hook = partial(instrument, use_ort=side == "ort", steps=int(steps), scratch=Path(result).parent, finish=finish)
     for package in TRAINER_PACKAGES:
         when_imported(package, hook)
+    loop = LoopTimer(use_ort=side == "ort", steps=int(steps), finish=finish)
+    for package in FABRIC_PACKAGES:
+        when_imported(package, loop.instrument_fabric)
+    when_imported("accelerate", loop.instrument_accelerate)
     torch.manual_seed(0)  # Both sides get the same batches, even if the script sets no seed.
     sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     runpy.run_path(sys.argv[0], run_name="__main__")
+    loop.end()
 
 
 if __name__ == "__main__":

@@ -18,11 +18,13 @@ from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.pipeline import Compiled, Pipeline, decompositions
 from ort_strategy.compiler.saving import IRWriter, save_models
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.diagnostics.arithmetic import Count, GraphArithmetic
 from ort_strategy.diagnostics.fallbacks import record_device_without_provider, record_fallbacks
 from ort_strategy.diagnostics.progress import announced
 from ort_strategy.diagnostics.statistics import Export, Fallback, active_statistics
 from ort_strategy.errors import UnsupportedDevice, UnsupportedError
 from ort_strategy.ir import Graph, Signature
+from ort_strategy.ir.arithmetic import operations_of
 from ort_strategy.ops.registry import user_gradients
 from ort_strategy.options import Options
 from ort_strategy.passes.partition import Backward
@@ -47,6 +49,7 @@ class Program:
     obstacle_to_replay: str | None
     forward: Graph
     backward: Backward
+    operations: Count
     compiled: dict[Present | None, Compiled] = field(default_factory=dict)
     """The plans so far. Forward's is under None."""
 
@@ -74,6 +77,7 @@ def compile_graph(
             inner_uses=inner_uses(program.forward, program.signature),
             forward=plans.forward(),
             backward_for=plans.backward_for,
+            arithmetic=plans.arithmetic,
             replay=Replay(module, program.signature, program.obstacle_to_replay),
         )
         function = program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
@@ -84,10 +88,11 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, en
     joint, signature, convention = tracing.trace(module, inputs, pipeline.overrides(), decompositions())
     if signature.mutated and share_memory(inputs):
         entry.give_up("it changes an input in place, and AOTAutograd guards on how inputs overlap")
+    operations = operations_of(joint.nodes)
     forward, backward = pipeline.split(joint, signature)
     if any(node.op is SUBGRAPH for node in backward.graph.nodes):
         entry.give_up("its backward runs a symbolic_override, which only this process could lower")
-    return Program(signature, convention, _obstacle_to_replay(joint), forward, backward)
+    return Program(signature, convention, _obstacle_to_replay(joint), forward, backward, operations)
 
 
 class _Plans:
@@ -98,6 +103,7 @@ class _Plans:
         self._options, self._debug = pipeline.options, debug
         self._backwards: dict[Present, Executor] = {}
         self._lock = threading.Lock()
+        self.arithmetic = GraphArithmetic(program.operations)
         self._statistics = active_statistics.get()
 
     def forward(self) -> Executor:
@@ -132,6 +138,7 @@ class _Plans:
                 self._program.compiled[present] = compiled
                 self._entry.store(self._program)
         record_fallbacks(compiled.placement.fallbacks, self._options, self._export)
+        self.arithmetic.in_torch["backward" if present else "forward"] = compiled.placement.operations_in_torch
         self._export.ort_nodes += compiled.placement.ort_nodes
         self._export.torch_nodes += len(compiled.placement.fallbacks)
         return executor
@@ -151,6 +158,7 @@ class _Plans:
     def _record_difference(self, nodes: int, difference: str) -> None:
         fallback = Fallback("the whole graph", f"on its first call, {difference}", self._export.region)
         record_fallbacks([fallback], self._options, self._export)
+        self.arithmetic.in_torch = {"all": self.arithmetic.total}
         self._export.ort_nodes -= nodes
         self._export.torch_nodes += nodes
 

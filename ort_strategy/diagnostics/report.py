@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from ort_strategy.diagnostics.arithmetic import Arithmetic, Sample
 from ort_strategy.diagnostics.statistics import (
     PROCESS,
     Export,
@@ -32,6 +33,7 @@ class Report:
         fallbacks: What runs in torch, each with `op`, `reason` and `source`.
         graph_breaks: Where Python interrupts a graph, each with `reason` and `source`.
         limits_reached: Code that was exported too often, and now runs in torch when no graph fits.
+        arithmetic: Where a step's products, convolutions and attention ran. None until a call has been sampled.
     """
 
     graphs: tuple[Export, ...]
@@ -39,6 +41,7 @@ class Report:
     fallbacks: tuple[Fallback, ...]
     graph_breaks: tuple[Remark, ...]
     limits_reached: tuple[Remark, ...]
+    arithmetic: Arithmetic | None = None
 
     @property
     def exports(self) -> int:
@@ -69,7 +72,7 @@ class Report:
             for n, g in enumerate(self.graphs, 1)
         ]
         sections = [
-            self._summary(),
+            "\n".join(filter(None, [self._shares(), self._summary()])),
             _table(("export", "of", "ORT nodes", "torch nodes", "seconds", "cause"), graphs),
             _fallback_table("fell back to torch", [f for f in self.fallbacks if not f.deliberate]),
             _fallback_table("in torch on purpose", [f for f in self.fallbacks if f.deliberate]),
@@ -77,6 +80,19 @@ class Report:
             _table(("export limit reached", "source"), [(r.reason, r.source) for r in self.limits_reached]),
         ]
         return "\n\n".join(filter(None, sections))
+
+    def _shares(self) -> str:
+        if self.arithmetic is None:
+            return "Arithmetic: not sampled, so code outside graphs is not counted below"
+        work = self.arithmetic
+        if not work.total:
+            return ""
+        # Rounding never favours ONNX Runtime.
+        outside, in_torch = (-(-100 * count // work.total) for count in (work.outside, work.in_torch_kernels))
+        return (
+            f"Arithmetic: {100 * work.on_ort // work.total}% on ONNX Runtime, {in_torch}% in torch's kernels inside "
+            f"graphs, {outside}% in torch outside graphs"
+        )
 
     def _summary(self) -> str:
         nodes = self.ort_nodes + self.torch_nodes
@@ -91,12 +107,13 @@ def report(module: nn.Module | None = None) -> Report:
     """What has run on ONNX Runtime for `module` and its submodules, or for the whole process."""
     all_statistics = [PROCESS] if module is None else _all_statistics_under(module)
     graphs = tuple(copy.deepcopy(export) for export in _distinct(statistics.exports for statistics in all_statistics))
+    samples = _samples_of_a_step(all_statistics)
+    left = [*(statistics.left_in_torch for statistics in all_statistics), _outside_graphs(samples)]
     return Report(
         graphs=graphs,
         ort_calls=sum(statistics.ort_calls for statistics in all_statistics),
-        fallbacks=_distinct(
-            [*(graph.fallbacks for graph in graphs), *(statistics.left_in_torch for statistics in all_statistics)]
-        ),
+        fallbacks=_distinct([*(graph.fallbacks for graph in graphs), *left]),
+        arithmetic=Arithmetic.of(samples) if samples else None,
         graph_breaks=_distinct(statistics.graph_breaks for statistics in all_statistics),
         limits_reached=_distinct(statistics.limits_reached for statistics in all_statistics),
     )
@@ -108,6 +125,22 @@ def _all_statistics_under(root: nn.Module) -> list[Statistics]:
     owners = [*(module for _, module in named_tree(root)), *root.parameters()]
     all_statistics = list(filter(None, map(find_statistics, owners))) or filter(None, [find_enclosing_statistics(root)])
     return list(dict.fromkeys(all_statistics))
+
+
+def _samples_of_a_step(all_statistics: Iterable[Statistics]) -> list[Sample]:
+    """Those of training, or of evaluation if there has been none."""
+    samples = {key: sample for statistics in all_statistics for key, sample in statistics.samples.items()}
+    return [sample for (_, has_gradients), sample in samples.items() if has_gradients] or list(samples.values())
+
+
+def _outside_graphs(samples: Sequence[Sample]) -> list[Fallback]:
+    """The operators that cost most come first."""
+    counts = sum((sample.outside for sample in samples), Counter[tuple[str, bool]]())
+    return [
+        Fallback(op, "it runs outside any graph: see the graph breaks", "")
+        for (op, on_purpose), _ in counts.most_common()
+        if not on_purpose
+    ]
 
 
 def _distinct(groups: Iterable[Iterable[T]]) -> tuple[T, ...]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ort_strategy.diagnostics.arithmetic import Sample
+
 
 @dataclass(frozen=True)
 class Fallback:
@@ -52,6 +54,8 @@ class Statistics:
     limits_reached: list[Remark] = field(default_factory=list)
     left_in_torch: list[Fallback] = field(default_factory=list)
     """Whole calls that never became a graph."""
+    samples: dict[tuple[int, bool], Sample] = field(default_factory=dict)
+    """The latest for each module or function that is called, with gradients and without."""
 
     def count_ort_calls(self, calls: int) -> None:
         statistics: Statistics | None = self
@@ -74,6 +78,10 @@ class Statistics:
     def add_left_in_torch(self, fallback: Fallback) -> None:
         for statistics in self._lineage():
             _add(statistics.left_in_torch, fallback)
+
+    def add_sample(self, key: tuple[int, bool], sample: Sample) -> None:
+        for statistics in self._lineage():
+            statistics.samples[key] = sample
 
     def _lineage(self) -> list["Statistics"]:
         return [self] if self.parent is None else [self, *self.parent._lineage()]

@@ -7,6 +7,7 @@ when the code around it runs in Python, as a loop with a graph break in it does.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn
 
+from ort_strategy.diagnostics.arithmetic import on_purpose
+from ort_strategy.dynamo.modes import reason_for_torch
 from ort_strategy.torch_compat.modules import uncompiled
 from ort_strategy.torch_compat.private import current_graph_task_id, graph_break, set_eval_frame, skip_code
 
@@ -34,6 +37,9 @@ _shown: weakref.WeakValueDictionary[str, CallHook] = weakref.WeakValueDictionary
 
 active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
 """The tracer whose call is under way."""
+
+is_inner_call = ContextVar("is_inner_call", default=False)
+"""Whether the call under way comes from a captured module whose own code runs in Python."""
 
 waiting_tracer: ContextVar[Tracer | None] = ContextVar("waiting_tracer", default=None)
 """The tracer for the modules that a method of an `ORTModule` calls."""
@@ -96,7 +102,8 @@ class CallHook:
             if (tracer := self._choose_tracer(hook_is_on=bool(callback))) is not None:
                 return tracer.call(self.module, args, kwargs)
             if active_tracer.get() is not None:
-                return self.module._call_impl(*args, **kwargs)
+                with on_purpose() if reason_for_torch(kwargs) else contextlib.nullcontext():
+                    return self.module._call_impl(*args, **kwargs)
         finally:
             set_eval_frame(callback)
         if self.trees or self._displaced is None:

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from ort_strategy.debug import DebugOptions
+from ort_strategy.diagnostics.arithmetic import on_purpose
 from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
 from ort_strategy.dynamo import cache_scopes, modes
-from ort_strategy.dynamo.call_hooks import active_tracer, untraced, waiting_tracer
+from ort_strategy.dynamo.call_hooks import active_tracer, is_inner_call, untraced, waiting_tracer
 from ort_strategy.dynamo.frames import FrameConverter, LookAgain
 from ort_strategy.dynamo.model import Model
+from ort_strategy.dynamo.sampling import Sampler
 from ort_strategy.options import EVERYTHING, Options
 from ort_strategy.torch_compat.modules import uncompiled
 from ort_strategy.torch_compat.private import callback_from_stance, set_eval_frame
@@ -34,6 +36,7 @@ class Tracer:
         self.statistics = statistics
         self.model = Model(root, options.exclude, statistics)
         self._converter = FrameConverter(self.model, options, debug or DebugOptions(), statistics)
+        self._sampler = Sampler(statistics, options.strict, debug or DebugOptions())
         self._all_excluded = EVERYTHING in options.exclude
         if self._all_excluded:
             self.model.find_exclusions()
@@ -45,29 +48,37 @@ class Tracer:
         selection = cache_scopes.select(converter.scope)
         outermost = active_tracer.get() is not self
         statistics_token, tracer_token = active_statistics.set(self.statistics), active_tracer.set(self)
+        inner_token = None if outermost else is_inner_call.set(True)
         try:
-            result = self._dispatch(target, args, kwargs)
-        except BaseException:
-            if outermost:
-                converter.pending_breaks.forget()
-            raise
-        else:
-            if outermost:
-                converter.pending_breaks.confirm()
-            return result
+            if outermost and self._sampler.is_due(target) and not modes.reason_for_torch(kwargs):
+                return self._sampler.sample(target, functools.partial(self._call_outermost, target, args, kwargs))
+            return (self._call_outermost if outermost else self._dispatch)(target, args, kwargs)
         finally:
+            if inner_token:
+                is_inner_call.reset(inner_token)
             active_tracer.reset(tracer_token)
             active_statistics.reset(statistics_token)
             cache_scopes.undo(selection)
             set_eval_frame(outer_callback)
 
+    def _call_outermost(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        try:
+            result = self._dispatch(target, args, kwargs)
+        except BaseException:
+            self._converter.pending_breaks.forget()
+            raise
+        self._converter.pending_breaks.confirm()
+        return result
+
     def _dispatch(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         entry = self._converter.entry_for(target)
         if self._all_excluded or self.model.excludes(target):
-            return entry(target, args, kwargs)
+            with on_purpose():
+                return entry(target, args, kwargs)
         if reason := modes.reason_for_torch(kwargs):
             self.statistics.add_left_in_torch(Fallback(type(target).__name__, reason, "", deliberate=True))
-            return entry(target, args, kwargs)
+            with on_purpose():
+                return entry(target, args, kwargs)
         if torch.is_inference_mode_enabled() and modes.can_leave_inference_mode(target):
             with modes.as_no_grad((args, kwargs)) as (args, kwargs):
                 return self._dispatch(target, args, kwargs)

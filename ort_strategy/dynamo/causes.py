@@ -30,12 +30,14 @@ class Cause:
         subject: The attribute or input that changed, if one did.
         stack: Where it was read, if that is known.
         of_tensor: Whether the subject is a tensor's size, type or layout, and not a Python value.
+        hooked: The path to a module, if the subject is its hooks.
     """
 
     text: str
     subject: str = ""
     stack: Sequence[FrameSummary] = ()
     of_tensor: bool = False
+    hooked: str = ""
 
     @property
     def source(self) -> str:
@@ -59,11 +61,15 @@ def explain(failure: str, frame_locals: Mapping[str, Any], stack: Sequence[Frame
     if check in (REGISTRATION, GLOBAL_SETTING):
         return Cause(check)
     check = _in_users_names(check, frame_locals)
+    if match := re.fullmatch(r"(.+) is (not )?None", check):
+        return Cause(f"{match[1]} is {'now' if match[2] else 'no longer'} None", match[1], stack)
     if match := _TENSOR.match(check):
+        if match[2].startswith("requires_grad"):
+            return Cause(f"{match[1]}.requires_grad changed", f"{match[1]}.requires_grad", stack, of_tensor=True)
         return Cause(f"{match[1]}: {match[2]}", match[1], stack, of_tensor=True)
     subject = max(_PATH.findall(re.sub(r"(?<=[=,] )'[^']*'", "", check)), key=len, default=check)
     if hooks := re.fullmatch(r"(.*)\._\w*(forward|backward)\w*_hooks\w*", subject):
-        return Cause(f"the hooks of {hooks[1]} changed", subject, stack)
+        return Cause(f"the hooks of {hooks[1]} changed", subject, stack, hooked=hooks[1])
     if re.search(r"\.(size|stride|storage_offset)\(\)", check):
         return Cause(f"{check} no longer holds", subject, stack, of_tensor=True)
     return Cause(f"{subject} changed", subject, stack)
@@ -73,6 +79,7 @@ def _in_users_names(check: str, frame_locals: Mapping[str, Any]) -> str:
     check = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", check)
     check = re.sub(r"\._compiled_call_impl\.module\b", "", check)
     check = re.sub(r"\b(?:kwargs|G)\['([^']+)'\]", r"\1", check)
+    check = re.sub(r"\b___stack\d+\b", "result_before_the_graph_break", check)
     owner = owner_of(frame_locals)
     code = getattr(inspect.unwrap(type(owner).forward), "__code__", None) if owner is not None else None
     names = code.co_varnames[1 : code.co_argcount] if code else ()

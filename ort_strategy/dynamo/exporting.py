@@ -1,18 +1,24 @@
 """Turning one Dynamo graph into a callable, and opening its record."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
+from ort_strategy.aot.checkpoints import as_in_eager
 from ort_strategy.compiler.graph import compile_graph
 from ort_strategy.debug import DebugOptions, LogLevel, say
 from ort_strategy.diagnostics.statistics import Export
 from ort_strategy.dynamo.guards import adjust_guards
+from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.check import suspecting_untested_torch
+
+_MOST_CHEAP_CALLS = 8
+_COSTLY = re.compile(r"linear|matmul|mm$|conv|einsum|attention|cross_entropy|softmax")
 
 _numbers = itertools.count(1)
 
@@ -33,3 +39,26 @@ class Exporter:
         say(self.debug, LogLevel.DEVINFO, gm.graph)
         export = Export(cause=cause, region=region, name=f"{self.debug.onnx_prefix or 'graph'}_{next(_numbers)}")
         return compile_graph(gm, list(example_inputs), self.options, self.debug, export), export
+
+    def leave_in_torch(self, gm: fx.GraphModule) -> Callable[..., Any]:
+        adjust_guards(self.options.skip_check)
+        return as_in_eager(gm)
+
+
+def is_worth_exporting(fragment: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """A few cheap operators between two graph breaks run sooner in torch than a session starts."""
+    calls = [node for node in fragment.graph.nodes if node.op.startswith("call_")]
+    if len(calls) > _MOST_CHEAP_CALLS or any(isinstance(x, nn.Parameter) for x in inputs):
+        return True
+    has_subgraphs = next(fragment.children(), None) is not None
+    is_redefined = user_symbolics() or user_gradients() or any(map(_is_users, calls))
+    return bool(has_subgraphs or is_redefined or any(_COSTLY.search(_name_of(node.target)) for node in calls))
+
+
+def _name_of(target: Any) -> str:
+    return str(getattr(target, "__name__", target))
+
+
+def _is_users(node: fx.Node) -> bool:
+    """Whether it calls a function that Dynamo was told to leave whole, as for `symbolic_override`."""
+    return node.op == "call_function" and not str(node.target.__module__).startswith(("torch", "_operator", "None"))

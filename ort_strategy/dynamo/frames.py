@@ -23,11 +23,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import ort_strategy
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.diagnostics.arithmetic import not_sampled
 from ort_strategy.diagnostics.statistics import Export, Fallback, Remark, Statistics
 from ort_strategy.dynamo import cache_entries, causes, skip_rules
+from ort_strategy.dynamo.call_hooks import is_inner_call
 from ort_strategy.dynamo.causes import Cause
 from ort_strategy.dynamo.entry_frames import is_entry, new_entry
-from ort_strategy.dynamo.exporting import Exporter
+from ort_strategy.dynamo.exporting import Exporter, is_worth_exporting
 from ort_strategy.dynamo.graph_breaks import PendingBreaks
 from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.regions import WARN_AT, Region
@@ -65,6 +67,8 @@ _NOT_NOW_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=False)
 
 _PACKAGE = f"{Path(ort_strategy.__file__).parent}/"
 _LAYERS = f"{Path(nn.modules.__file__).parent}/"
+# A constructor's module cannot be looked into yet, and a tensor subclass would get a graph for each operator.
+_NEVER_CONVERTED = ("__init__", "__setstate__", "__torch_function__")
 _AUTOGRAD = (torch.autograd.function.__file__, torch.autograd.graph.__file__)
 
 
@@ -89,9 +93,12 @@ class _Backend:
         self.statistics = statistics
         self.region = ""
         self.cause = ""
+        self.is_fragment = False
         self.exports: list[Export] = []
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.is_fragment and not is_worth_exporting(gm, example_inputs):
+            return self.exporter.leave_in_torch(gm)
         compiled, export = self.exporter.export(gm, example_inputs, self.region, self.cause)
         self.statistics.add_export(export)
         self.exports.append(export)
@@ -132,7 +139,7 @@ class FrameConverter:
         if not whole_call:
             if code.co_filename.startswith(_PACKAGE) or code in self._stateful or _is_generate(code):
                 return _NEVER_NOR_BELOW
-            if skip_rules.is_bookkeeping(code):
+            if skip_rules.is_bookkeeping(code) or code.co_name in _NEVER_CONVERTED:
                 return _NOT_NOW_NOR_BELOW
             if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
                 return _NEVER
@@ -158,8 +165,10 @@ class FrameConverter:
                 raise LookAgain
             if whole_call and waited:
                 raise LookAgain
-            with warnings_as_set_by(self._debug):
+            with warnings_as_set_by(self._debug), not_sampled():
                 cause = self._cause(frame, history, region)
+                if cause.hooked and region.exports_for(cause) > 1:
+                    self._model.leave_out(owner, cause.hooked, "its hooks keep changing")
                 if not self._admits(region, cause):
                     return _NOT_NOW
                 run_dynamo = functools.partial(_with_ddp_buckets(self._dynamo), frame, graph, Hooks(), state)
@@ -215,6 +224,7 @@ class FrameConverter:
         self._model.keep_exclusions_out()
         self._codes[id(code)] = code
         backend.region, backend.cause, backend.exports = region.name, cause.text, []
+        backend.is_fragment = not whole_call or is_inner_call.get()
         known_breaks, start = len(graph_break_reasons), time.perf_counter()
         try:
             with (

@@ -59,6 +59,15 @@ class Model:
             self._excluded[uncompiled(module)] = self._has_exclusions = True
         return list(found.values())
 
+    def leave_out(self, owner: nn.Module | None, path: str, reason: str) -> None:
+        """Exclude the module at a path such as `self.embedding`, if it is a part of `owner` with none of its own."""
+        name = path.removeprefix("self.")
+        module = dict(named_tree(owner)).get(name) if owner is not None and name != path else None
+        if module is not None and not module._modules:
+            self._excluded[module] = self._has_exclusions = True
+            self._call_hook(module).show_to_dynamo()
+            self._statistics.add_left_in_torch(Fallback(type(module).__name__, reason, name, deliberate=True))
+
     def keep_exclusions_out(self) -> None:
         """Make Dynamo end its graph at each excluded module, including those that were added since the last time."""
         for module in self.find_exclusions():

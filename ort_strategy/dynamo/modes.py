@@ -1,6 +1,8 @@
 """The states of torch, and the kinds of call, that change whether or how a call is captured."""
 
 import contextlib
+import operator
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +15,6 @@ from ort_strategy.torch_compat.private import (
     is_fx_symbolic_tracing,
     is_in_forward_ad,
     is_jit_tracing,
-    pytree,
 )
 
 _CACHE_NAMES = ("past_key_values", "past_key_value", "layer_past", "cache_params", "kv_cache")
@@ -56,18 +57,38 @@ def can_leave_inference_mode(target: object) -> bool:
 @contextlib.contextmanager
 def as_no_grad(arguments: Any) -> Iterator[Any]:
     """Swap inference mode for `no_grad`, so that both use one graph. Gives the arguments to call with."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield _with_ordinary_tensors(arguments, {})
+    with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as undo:
+        yield _with_ordinary_tensors(arguments, {}, undo)
 
 
-def _with_ordinary_tensors(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
-    """`value`, with an ordinary tensor on the same memory for each inference tensor. Other parts stay themselves."""
-    leaves, structure = pytree.tree_flatten(value, is_leaf=lambda part: part is not value)
-    if structure.is_leaf():
-        if type(value) is not torch.Tensor or not value.is_inference() or value.layout is not torch.strided:
-            return value
+def _with_ordinary_tensors(value: Any, seen: dict[int, Any], undo: contextlib.ExitStack) -> Any:
+    """`value`, with an ordinary tensor on the same memory for each inference tensor.
+
+    A list or a dict stays itself, since the call may write to it, and holds those tensors until `undo` closes.
+    """
+    if id(value) in seen:
+        return seen[id(value)][1]
+    seen[id(value)] = value, value
+    if type(value) is torch.Tensor and value.is_inference() and value.layout is torch.strided:
         alias = value.new_empty(0).set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
-        return aliases.setdefault(id(value), alias)
-    parts = [_with_ordinary_tensors(leaf, aliases) for leaf in leaves]
-    unchanged = all(part is leaf for part, leaf in zip(parts, leaves, strict=True))
-    return value if unchanged else pytree.tree_unflatten(parts, structure)
+        seen[id(value)] = value, alias
+    elif type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        parts = [_with_ordinary_tensors(part, seen, undo) for part in value]
+        if any(map(operator.is_not, parts, value)):
+            seen[id(value)] = value, tuple.__new__(type(value), parts)
+    elif type(value) in (list, dict) or isinstance(value, OrderedDict | UserDict):
+        for key, part in _items(value):
+            if (stand_in := _with_ordinary_tensors(part, seen, undo)) is not part:
+                value[key] = stand_in
+                undo.callback(_put_back, value, part, stand_in)
+    return seen[id(value)][1]
+
+
+def _put_back(container: Any, original: Any, stand_in: Any) -> None:
+    for key, part in _items(container):
+        if part is stand_in:
+            container[key] = original
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(enumerate(container) if isinstance(container, list) else container.items())

@@ -80,7 +80,9 @@ class Region:
 
 
 def _cure(cause: Cause) -> str:
-    exclude = "leave the module that depends on it in torch with Options(exclude=...)."
+    exclude = "leave the module that depends on it in torch with Options(exclude=...) or ORT_STRATEGY_EXCLUDE."
+    if cause.subject.endswith(".requires_grad"):
+        return f"Each set of tensors that need a gradient has a graph of its own. If there are many, {exclude}"
     if cause.of_tensor:
         return f"Pad {cause.subject} to a few shapes of one dtype and layout, or {exclude}"
     if cause.subject.startswith("self.") and "[" not in cause.subject and "_hooks" not in cause.subject:

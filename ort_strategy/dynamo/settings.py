@@ -12,7 +12,12 @@ from torch import nn
 
 from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 from ort_strategy.torch_compat.modules import hook_tables
-from ort_strategy.torch_compat.patches.fixes import functions_allowed_in_config, tuples_keep_their_items
+from ort_strategy.torch_compat.patches.fixes import (
+    convolutions_of_any_batch,
+    functions_allowed_in_config,
+    lstms_of_any_length,
+    tuples_keep_their_items,
+)
 from ort_strategy.torch_compat.patches.side_effects import checkpoints_may_lend_attributes
 from ort_strategy.torch_compat.patches.speedups import quick_tracing, sizes_read_directly
 from ort_strategy.torch_compat.private import dynamo_config, get_error_on_graph_break, pgo, set_error_on_graph_break
@@ -69,6 +74,8 @@ def dynamo_settings(
             functions_allowed_in_config(),
             tuples_keep_their_items(),
             checkpoints_may_lend_attributes(),
+            convolutions_of_any_batch(),
+            lstms_of_any_length(),
             quick_tracing(),
             sizes_read_directly(),
         ):

@@ -9,6 +9,8 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any
 
+import torch
+
 import ort_strategy
 from ort_strategy.diagnostics.statistics import PROCESS
 
@@ -24,6 +26,16 @@ class Measurement:
     """Creating the Trainer, and validation steps: the other places where ORT has a start-up cost."""
     ort_calls: int = 0
     report: str = ""
+
+    def conclude(self) -> None:
+        self.ort_calls, self.report = PROCESS.ort_calls, str(ort_strategy.report())
+
+
+def clock() -> float:
+    """The time once a GPU has done what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return perf_counter()
 
 
 def instrument(
@@ -44,7 +56,7 @@ def instrument(
         callbacks = arguments.get("callbacks") or []
         callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
         stopwatch = Stopwatch(package, steps, finish)
-        options = _options_of([arguments.get("strategy"), *callbacks])
+        options = options_of([arguments.get("strategy"), *callbacks])
         arguments.update(
             strategy=ort_strategy.ORTStrategy(options) if use_ort else "auto",
             callbacks=[stopwatch, *(callback for callback in callbacks if not _is_ours(callback))],
@@ -66,7 +78,7 @@ def instrument(
     package.Trainer.__init__, package.Trainer.save_checkpoint = initialize_for_timing, save_only_to_scratch
 
 
-def _options_of(parts: list[Any]) -> Any:
+def options_of(parts: list[Any]) -> Any:
     """The script's own settings, if it already uses this package."""
     return next((part.options for part in parts if _is_ours(part) and hasattr(part, "options")), None)
 
@@ -93,23 +105,22 @@ class _Stopwatch:
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._exports = len(PROCESS.exports)
-        self._start = perf_counter()
+        self._start = clock()
 
     def on_validation_batch_start(self, *_: Any) -> None:
-        self._start = perf_counter()
+        self._start = clock()
 
     def on_validation_batch_end(self, *_: Any) -> None:
-        self.measurement.other_seconds += perf_counter() - self._start
+        self.measurement.other_seconds += clock() - self._start
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         steps = self.measurement.steps
-        steps.append(perf_counter() - self._start)
+        steps.append(clock() - self._start)
         if len(PROCESS.exports) > self._exports:
             self.measurement.exporting_steps.append(len(steps) - 1)
         if len(steps) == self._steps:
             self.on_train_end(trainer, module)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self.measurement.ort_calls = PROCESS.ort_calls
-        self.measurement.report = str(ort_strategy.report())
+        self.measurement.conclude()
         self._finish(self.measurement)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ort_strategy.diagnostics.arithmetic import Count
 from ort_strategy.diagnostics.statistics import Fallback
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import (
@@ -28,6 +29,7 @@ from ort_strategy.ir import (
     map_arguments,
     values_in,
 )
+from ort_strategy.ir.arithmetic import operations_of
 from ort_strategy.ir.graph import leaves, substitute
 from ort_strategy.ir.layout import root_of
 from ort_strategy.ops import Builder, KeptInTorch, Tensor, symbolic_for
@@ -62,6 +64,7 @@ class Placement:
     ort_nodes: int
     fallbacks: list[Fallback]
     """One for each node left in torch."""
+    operations_in_torch: Count
 
 
 def lower(graph: Graph, backend: Backend, refusal: str | None = None) -> tuple[Builder, Placement]:
@@ -80,8 +83,8 @@ class _Lowering:
     def __init__(self, graph: Graph, backend: Backend, refusal: str | None) -> None:
         self._source = graph
         self._g = Builder(backend)
-        self._ort_nodes = 0
         self._fallbacks: dict[Node, Fallback] = {}
+        self._translated: set[Node] = set()
         self._refusal = refusal
         self._storage_matters = _nodes_with_visible_storage(graph)
         self._in_ort: dict[Value, Tensor] = {}
@@ -108,13 +111,14 @@ class _Lowering:
             if kernel := next((each for each in kernels if each.op.op in _DO_THE_WORK), None):
                 self._fallbacks[kernel] = fallback(TUNED_IN_TORCH, deliberate=True)
             else:
-                self._ort_nodes += 1
+                self._translated.add(node)
 
     def finish(self) -> tuple[Builder, Placement]:
         self._g.graph.outputs = self._for_torch(self._source.outputs)
         self._g.graph.prune()
         fallbacks = [self._fallbacks[node] for node in self._g.graph.nodes if node in self._fallbacks]
-        return self._g, Placement(self._ort_nodes, fallbacks)
+        in_torch = operations_of(node for node in self._source.nodes if node not in self._translated)
+        return self._g, Placement(len(self._translated), fallbacks, in_torch)
 
     def _translate(self, node: Node) -> list[Node]:
         """The nodes that its symbolic adds."""

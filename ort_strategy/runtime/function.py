@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 
+from ort_strategy.diagnostics.arithmetic import GraphArithmetic, active_sample, in_graph
 from ort_strategy.diagnostics.statistics import active_statistics
 from ort_strategy.ir import Signature
 from ort_strategy.runtime.executor import Executor
@@ -35,12 +36,18 @@ class Runner:
     forward: Executor
     backward_for: Callable[[tuple[bool, ...]], Executor]
     """The backward plan for when only some of the differentiable results have a gradient."""
+    arithmetic: GraphArithmetic
     replay: Replay
 
     def run(self, arguments: Sequence[Any]) -> tuple[list[Any], Bindings]:
         bindings = {reading.symbol: reading.take(arguments) for reading in self.symbols}
         try:
-            outputs = self.forward.run(list(arguments), bindings)
+            if (sample := active_sample.get()) is None:
+                outputs = self.forward.run(list(arguments), bindings)
+            else:
+                sample.graphs.append((self.arithmetic, bindings))
+                with in_graph():
+                    outputs = self.forward.run(list(arguments), bindings)
         except RunError as error:
             raise self.replay.eager_error(arguments) or error from None
         active_statistics.get().count_ort_calls(self.forward.sessions)

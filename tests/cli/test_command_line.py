@@ -125,3 +125,26 @@ def test_bench_says_why_a_script_gave_nothing(code, message, tmp_path, capsys):
     (tmp_path / "train.py").write_text(code)
     assert main(["bench", str(tmp_path / "train.py")]) == 1
     assert message in capsys.readouterr().err
+
+
+LOOP = """
+import torch
+model = torch.nn.Linear(3, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+{}
+for _ in range(10**9):
+    helper.backward(model(torch.randn(4, 3)).square().mean())
+    optimizer.step()
+"""
+SET_UPS = {
+    "fabric": "import lightning; helper = lightning.Fabric(); model, optimizer = helper.setup(model, optimizer)",
+    "accelerate": "import accelerate; helper = accelerate.Accelerator(); model = helper.prepare(model)",
+}
+
+
+@pytest.mark.parametrize("framework", [pytest.param("fabric", marks=pytest.mark.slow), "accelerate"])
+def test_bench_stops_a_loop_after_a_few_steps(framework, tmp_path, capsys):
+    (tmp_path / "train.py").write_text(LOOP.format(SET_UPS[framework]))
+    assert main(["bench", "--steps", "6", str(tmp_path / "train.py")]) == 0, capsys.readouterr().err
+    output = capsys.readouterr().out
+    assert "100% on ONNX Runtime" in output and "session runs: 12" in output and "mean of 4 steps" in output

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from capture_kit import Net, Pair, compiled, products_in_torch, step, wrapped
+from capture_kit import Net, Pair, by_dynamo, compiled, products_in_torch, step, wrapped
 from torch import nn
 
 from ort_strategy import register_autograd_bridge
@@ -88,7 +88,7 @@ class Looped(nn.Module):
         return self.head(x)
 
 
-@pytest.mark.parametrize("wrap", [wrapped, compiled])
+@pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 @pytest.mark.parametrize(
     "between",
     [lambda self, x: Reverse.apply(x, 0.5), lambda self, x: StraightThrough.apply(x)],
@@ -130,7 +130,7 @@ def test_an_untraceable_function_runs_once_with_the_layers_around_it_on_ort(make
     assert pair.report.graph_breaks
 
 
-@pytest.mark.parametrize("wrap", [wrapped, compiled])
+@pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 def test_several_outputs_plain_arguments_and_marks(wrap):
     if wrap is compiled and torch.__version__ < "2.13":
         pytest.skip("with any backend, torch.compile loses the marks of a Function that it cannot trace as a whole")
@@ -154,7 +154,7 @@ def test_side_effects_without_gradients_do_not_export_every_step():
     assert pair.report.exports <= 4
 
 
-@pytest.mark.parametrize("wrap", [wrapped, compiled])
+@pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 def test_registering_forces_the_python_route_on_an_exported_model(wrap):
     class Telltale(torch.autograd.Function):
         @staticmethod

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from capture_kit import Net, Pair, compiled, mlp, products_in_torch, step, wrapped
+from capture_kit import Net, Pair, by_dynamo, mlp, products_in_torch, step, wrapped
 from torch import nn
 
 from ort_strategy import ORTModule, SkipCheck, UnsupportedError, report
@@ -17,7 +17,7 @@ from ort_strategy.dynamo.frames import FrameConverter
 from ort_strategy.errors import ORTWarning
 from ort_strategy.torch_compat.graph_cache import HAS_SCOPES, select_scope
 
-either_entry = pytest.mark.parametrize("wrap", [wrapped, compiled])
+either_entry = pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 
 
 @pytest.fixture
@@ -262,7 +262,7 @@ def test_the_limit_raises_under_strict():
 
 
 def test_the_limit_is_reported_under_torch_compile(low_limit):
-    model = compiled(Net(by_name))
+    model = by_dynamo(Net(by_name))
     with pytest.warns(ORTWarning, match=r"self\.name"), torch.no_grad():
         for number in range(1, 5):
             model.name = "x" * number
@@ -280,7 +280,7 @@ def test_evaluation_and_new_causes_do_not_use_up_the_limit():
             for model in pair:
                 model.get_parameter(name).requires_grad_(False)
     assert not pair.report.limits_reached
-    assert pair.report.graphs[2].cause.startswith("self.first.weight: requires_grad")
+    assert pair.report.graphs[2].cause.startswith("self.first.weight.requires_grad changed")
 
 
 @pytest.mark.parametrize("wrap", [wrapped, torch.compile(backend="ort")], ids=["wrapped", "compiled"])

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from capture_kit import Net, Pair, compiled, mlp, products_in_torch, step, wrapped
+from capture_kit import Net, Pair, by_dynamo, compiled, mlp, products_in_torch, step, wrapped
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ort_strategy import UnsupportedError, report
 from ort_strategy.errors import ORTWarning
 
-either_entry = pytest.mark.parametrize("wrap", [wrapped, compiled])
+either_entry = pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 
 
 def picky(self, hidden):
@@ -116,7 +116,7 @@ def test_excluding_an_unknown_name_is_an_error():
 
 def test_exclude_is_refused_aloud_under_torch_compile():
     with pytest.warns(ORTWarning, match="exclude has no effect"), torch.no_grad():
-        Pair(Net(), compiled, exclude="last").check()
+        Pair(Net(), by_dynamo, exclude="last").check()
 
 
 @either_entry

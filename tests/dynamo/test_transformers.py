@@ -70,4 +70,5 @@ def test_generate_exports_nothing(name, whole_call):
     expected = decode()
     with CapturedTree(model, Options()) as tree:
         assert torch.equal(tree.call(decode) if whole_call else decode(), expected)
-    assert report(model).exports == whole_call  # The call's own `torch.ones`.
+    assert report(model).exports == 0
+    assert all(fallback.deliberate for fallback in report(model).fallbacks)

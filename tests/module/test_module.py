@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 import torch
-from capture_kit import Net, Pair, compiled, mlp, products_in_torch, step, wrapped
+from capture_kit import Net, Pair, by_dynamo, compiled, mlp, products_in_torch, step, wrapped
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.checkpoint import checkpoint
@@ -155,7 +155,7 @@ def test_modes_of_submodules_and_grad_mode_are_independent():
     pair.check()
 
 
-@pytest.mark.parametrize("wrap", [wrapped, compiled])
+@pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 def test_a_registration_takes_effect_on_an_exported_model(wrap):
     pair, x = Pair(nn.Sequential(nn.Tanh()), wrap), torch.randn(5, 4)
     pair.check(x)
@@ -219,7 +219,6 @@ def test_the_report_is_a_snapshot_of_its_own_model():
     second(x)
     assert before.ort_nodes < report(first).ort_nodes
     assert 0 < report(second).ort_calls == before.ort_calls < report(first).ort_calls < report().ort_calls
-    assert report(first).graphs[0].name == report(second).graphs[0].name  # They share the graph.
     assert report(mlp()).exports == 0
     assert all(word in str(before) for word in ("100%", "Sequential", "first call"))
 

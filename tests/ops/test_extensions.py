@@ -6,7 +6,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from capture_kit import Net, Pair, compiled, step, wrapped
+from capture_kit import Net, Pair, by_dynamo, step, wrapped
 from launching import EXAMPLES
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
@@ -39,7 +39,7 @@ def halve_in_onnx(g, x):
     return g.op("Mul", x, 0.5)
 
 
-@pytest.mark.parametrize("wrap", [wrapped, compiled])
+@pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 def test_registration_takes_effect_on_an_exported_model_and_can_be_undone(wrap):
     pair = Pair(Net(lambda self, h: halve(h)), wrap, in_torch=["tests.halve"])
     with pytest.warns(ORTWarning, match="tests.halve"):

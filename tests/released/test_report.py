@@ -23,7 +23,7 @@ RECORDS = {
 
 def eventful(self, hidden):
     torch._dynamo.graph_break()
-    return torch.special.bessel_j0(hidden) * len(self.name)
+    return torch.special.bessel_j0(hidden + self.first.bias) * len(self.name)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from capture_kit import Net, Pair, assert_on_ort, compiled, step, wrapped
+from capture_kit import Net, Pair, assert_on_ort, by_dynamo, step, wrapped
 from torch import nn
 
 from ort_strategy import ORTModule, UnsupportedError, report
@@ -23,7 +23,7 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("wrap", [wrapped, compiled])
+@pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 def test_an_unused_head_has_no_gradient_and_does_not_move(wrap):
     model = TwoHeads()
     nn.init.constant_(model.unused.bias, 1e4)  # Its output is infinite, so a zero gradient would become NaN.

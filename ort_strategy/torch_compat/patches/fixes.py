@@ -1,4 +1,4 @@
-"""Faults of Dynamo, mended while it converts one of our frames."""
+"""Faults and limits of tracing, mended while it converts one of our frames."""
 
 import contextlib
 from collections.abc import Iterator
@@ -40,3 +40,30 @@ def functions_allowed_in_config() -> Patch:
             return None
 
     return patch("torch._dynamo.utils._get_dynamo_config_for_logging", as_json_or_none)
+
+
+@optional
+def convolutions_of_any_batch() -> Patch:
+    """Asking which kernel would take a convolution ties a graph to batches of 16 or more, or of fewer.
+
+    The answer only serves to tell the result's strides.
+    """
+    from torch._C import _select_conv_backend
+
+    def select(x: Any, *args: Any, **kwargs: Any) -> Any:
+        shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+            return _select_conv_backend(x, *args, **kwargs)
+
+    return patch("torch._C._select_conv_backend", select)
+
+
+@optional
+def lstms_of_any_length() -> Patch:
+    """An LSTM whose input needs a gradient would be unrolled, although oneDNN's kernel gives that gradient too."""
+    from torch._decomp.decompositions import select_one_layer_lstm_function
+
+    def select(x: Any, *others: Any) -> Any:
+        return select_one_layer_lstm_function(x.detach(), *others)
+
+    return patch("torch._decomp.decompositions.select_one_layer_lstm_function", select)

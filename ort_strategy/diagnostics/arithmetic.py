@@ -1,0 +1,158 @@
+"""Where the arithmetic of a call ran. Only products, convolutions, attention and recurrent layers count.
+
+A graph's is worked out from its operators. What runs outside graphs, or inside a custom operator, shows only to a
+profiler. So a few calls are sampled.
+"""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+
+from ort_strategy.torch_compat import profiler
+
+Count = Any
+"""Multiplications and additions: a number, or an expression of sizes."""
+
+BACKWARD_FACTOR = 2
+"""What backward costs, as a multiple of forward, if every operand needs a gradient."""
+
+_ON_PURPOSE = "ort_strategy::on_purpose"
+_IN_GRAPH = "ort_strategy::graph"
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_grouped_mm": 0}
+
+
+def operations(name: str, operands: Sequence[Sequence[Any]], result: Sequence[Any] = ()) -> Count:
+    """Of the operator `name`, from the shapes of its leading arguments and of its first result."""
+    if name in _PRODUCTS:
+        left, right = operands[_PRODUCTS[name] :][:2]
+        return 2 * math.prod(left) * right[-1]
+    if name == "convolution":
+        x, filters = operands[:2]
+        # Each pixel of the smaller image meets every weight. With no result to go by, that is taken to be the input.
+        is_transposed = not result or result[1] != filters[0]
+        return 2 * x[0] * math.prod((x if is_transposed else result)[2:]) * math.prod(filters)
+    if name == "convolution_backward":
+        return BACKWARD_FACTOR * operations("convolution", operands[1:], operands[0])
+    if name.startswith(("_scaled_dot_product", "attention")) and not name.endswith("_math"):
+        is_backward = name.endswith(("backward", "gradient"))
+        queries, keys, values = operands[is_backward:][:3]
+        return (
+            (BACKWARD_FACTOR if is_backward else 1) * 2 * math.prod(queries[:-1]) * keys[-2] * (keys[-1] + values[-1])
+        )
+    if name.startswith("mkldnn_rnn_layer"):
+        x, *weights = operands[:3]
+        return (
+            (BACKWARD_FACTOR if name.endswith("backward") else 1) * 2 * math.prod(x[:-1]) * sum(map(math.prod, weights))
+        )
+    if name == "_cudnn_rnn":
+        return 2 * math.prod(operands[0][:-1]) * math.prod(operands[3])
+    return 0
+
+
+@dataclass
+class GraphArithmetic:
+    """Of one graph's forward and backward."""
+
+    total: Count = 0
+    in_torch: dict[str, Count] = field(default_factory=dict)
+    """The part that has torch's kernels, for each pass that has been compiled."""
+
+
+@dataclass
+class Sample:
+    """One outermost call."""
+
+    graphs: list[tuple[GraphArithmetic, Mapping[sympy.Symbol, Any]]] = field(default_factory=list)
+    in_custom_operators: int = 0
+    outside: Counter[tuple[str, bool]] = field(default_factory=Counter)
+    """For each operator that ran outside graphs, and whether it did so on purpose."""
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Floating-point operations of one step, forward and backward.
+
+    Attributes:
+        on_ort: In ONNX Runtime's kernels, or this package's.
+        in_torch_kernels: In torch's kernels, called from a graph.
+        outside: In code that was not captured. Its backward is taken as twice its forward.
+    """
+
+    on_ort: int
+    in_torch_kernels: int
+    outside: int
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample]) -> "Arithmetic":
+        total = in_torch = custom = outside = 0
+        for sample in samples:
+            for graph, sizes in sample.graphs:
+                total += (whole := _value(graph.total, sizes))
+                in_torch += min(_value(sum(graph.in_torch.values()), sizes), whole)
+            custom += sample.in_custom_operators
+            outside += sample.outside.total()
+        return cls(total - in_torch, in_torch + custom, outside)
+
+    @property
+    def total(self) -> int:
+        return self.on_ort + self.in_torch_kernels + self.outside
+
+
+active_sample: ContextVar[Sample | None] = ContextVar("active_sample", default=None)
+
+
+def can_sample() -> bool:
+    return active_sample.get() is None and profiler.is_free()
+
+
+@contextlib.contextmanager
+def sampled() -> Iterator[Sample]:
+    """The sample is complete when the block ends."""
+    sample = Sample()
+    token = active_sample.set(sample)
+    try:
+        with profiler.operator_calls() as calls:
+            yield sample
+    finally:
+        active_sample.reset(token)
+    for call in calls:
+        name = call.name.removeprefix("aten::")
+        count = call.flops if name == "conv2d" else operations(name, call.shapes)
+        if not count or "aten::conv2d" in call.callers:
+            continue
+        if _IN_GRAPH not in call.callers:
+            op = next((each for each in call.callers if each.startswith("aten::")), call.name)
+            sample.outside[op, _ON_PURPOSE in call.callers] += count * (1 + BACKWARD_FACTOR * call.has_gradient)
+        elif not all(map(_is_built_in, call.callers[call.callers.index(_IN_GRAPH) :])):
+            sample.in_custom_operators += count * (1 + BACKWARD_FACTOR * torch.is_grad_enabled())
+
+
+def _is_built_in(name: str) -> bool:
+    return name.startswith(("aten::", "ort_strategy::"))
+
+
+def in_graph() -> contextlib.AbstractContextManager[Any]:
+    return torch.profiler.record_function(_IN_GRAPH)
+
+
+def on_purpose() -> contextlib.AbstractContextManager[Any]:
+    """For code that the user has left in torch."""
+    return contextlib.nullcontext() if active_sample.get() is None else torch.profiler.record_function(_ON_PURPOSE)
+
+
+def not_sampled() -> contextlib.AbstractContextManager[Any]:
+    """For tracing."""
+    return contextlib.nullcontext() if active_sample.get() is None else profiler.paused()
+
+
+def _value(count: Count, sizes: Mapping[sympy.Symbol, Any]) -> int:
+    """A size that only backward finds out counts as 1."""
+    count = sympy.sympify(count)
+    return int(count.xreplace({symbol: sizes.get(symbol, 1) for symbol in count.free_symbols}))

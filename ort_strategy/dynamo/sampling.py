@@ -1,0 +1,65 @@
+"""Samples a model's first calls, and those after each export, and speaks up if their arithmetic runs outside graphs."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any
+
+import torch
+
+from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.diagnostics import arithmetic
+from ort_strategy.diagnostics.arithmetic import Arithmetic
+from ort_strategy.diagnostics.statistics import Statistics
+from ort_strategy.errors import ORTWarning, UnsupportedError
+from ort_strategy.torch_compat.private import current_graph_task_id
+
+_REFUSED_SHARE = 0.1
+_WARNED_SHARE = 0.5
+
+
+class Sampler:
+    def __init__(self, statistics: Statistics, strict: bool, debug: DebugOptions) -> None:
+        self._statistics, self._strict, self._debug = statistics, strict, debug
+        self._sampled_at: dict[Hashable, int] = {}
+        self._has_warned = False
+
+    def is_due(self, target: Callable[..., Any]) -> bool:
+        """Checkpointing calls modules again in backward, and that is no new work of the step."""
+        is_news = self._sampled_at.get(_key(target)) != self._changes()
+        return is_news and current_graph_task_id() == -1 and arithmetic.can_sample()
+
+    def sample(self, target: Callable[..., Any], call: Callable[[], Any]) -> Any:
+        key, changes = _key(target), self._changes()
+        with arithmetic.sampled() as sample:
+            result = call()
+        self._statistics.add_sample(key, sample)
+        # By its second call, the other modules of a step have been seen too.
+        self._judge(is_settled=key in self._sampled_at)
+        self._sampled_at[key] = changes
+        return result
+
+    def _changes(self) -> int:
+        statistics = self._statistics
+        return len(statistics.exports) + len(statistics.graph_breaks) + len(statistics.limits_reached)
+
+    def _judge(self, is_settled: bool) -> None:
+        statistics = self._statistics
+        samples = [sample for (_, grad), sample in statistics.samples.items() if grad == torch.is_grad_enabled()]
+        unwanted = sum(count for each in samples for (_, on_purpose), count in each.outside.items() if not on_purpose)
+        share = unwanted / Arithmetic.of(samples).total if unwanted else 0
+        message = f"{share:.0%} of the model's arithmetic runs in torch, outside any graph."
+        if remark := next(iter([*statistics.limits_reached, *statistics.graph_breaks]), None):
+            message += f" Capture first stops at {remark.source or 'an unknown line'}: {remark.reason.rstrip('.')}."
+        message += " Move such code out of the modules that do the arithmetic. ort_strategy.report() lists each place."
+        if self._strict and share > _REFUSED_SHARE:
+            raise UnsupportedError(f"strict is set, and {message}")
+        if is_settled and share > _WARNED_SHARE and not self._has_warned:
+            self._has_warned = True
+            with warnings_as_set_by(self._debug):
+                warnings.warn(message, ORTWarning, stacklevel=1)
+
+
+def _key(target: Callable[..., Any]) -> tuple[int, bool]:
+    """A bound method is a new object each time."""
+    return id(target.__func__ if type(target) is MethodType else target), torch.is_grad_enabled()

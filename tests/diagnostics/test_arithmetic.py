@@ -1,0 +1,111 @@
+"""The report's shares of arithmetic, with torch's own count of an eager step as the referee."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from capture_kit import Net, step
+from kernel_use import Calls
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from ort_strategy import ORTModule, UnsupportedError, report
+from ort_strategy.errors import ORTWarning
+
+pytestmark = pytest.mark.filterwarnings("ignore:These run in torch")
+
+
+@torch.compiler.disable
+def in_python(x, weight):
+    return F.linear(x, weight)
+
+
+@torch.library.custom_op("arithmetic_tests::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return x @ x.t()
+
+
+gram.register_fake(lambda x: x.new_empty(x.shape[0], x.shape[0]))
+
+
+def partly_outside(width):
+    """Its products in Python have `8 * width` weights, and the others 56."""
+    weight = nn.Parameter(torch.randn(width, 8))
+    return Net(lambda self, h: in_python(h, self.weight)[:, :8], weight=weight)
+
+
+def eager_count(model, x):
+    with FlopCounterMode(display=False) as counter:
+        step(copy.deepcopy(model), x)
+    return counter.get_total_flops()
+
+
+def products_left(model, x):
+    with torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
+        step(model, x)
+    return sum(event.flops for event in profile.events() if event.name in ("aten::mm", "aten::addmm"))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (Net, (5, 4)),
+        (lambda: nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ConvTranspose2d(4, 6, 2, 2)), (2, 3, 9, 9)),
+    ],
+    ids=["products", "convolutions"],
+)
+def test_a_whole_graph_has_eagers_count(build, shape):
+    model, x = build(), torch.randn(shape, requires_grad=True)
+    wrapped = ORTModule(model)
+    step(wrapped, x)
+    assert report(wrapped).arithmetic.total == eager_count(model, x)
+    assert report(wrapped).arithmetic.outside == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*outside any graph")
+@pytest.mark.parametrize("width", [8, 200])
+def test_code_that_was_never_captured_counts(width):
+    model, x = partly_outside(width), torch.randn(5, 4)
+    wrapped = ORTModule(model)
+    step(wrapped, x)
+    found = report(wrapped)
+    assert found.arithmetic.outside == products_left(wrapped, x)
+    assert found.arithmetic.total == eager_count(model, x)
+    assert str(found).startswith(f"Arithmetic: {100 * found.arithmetic.on_ort // eager_count(model, x)}% on ONNX")
+    assert "aten::linear" in {fallback.op for fallback in found.fallbacks}
+
+
+def test_torchs_kernels_inside_a_graph_are_shown_apart():
+    wrapped = ORTModule(Calls(lambda x, y: (gram(x @ x), F.conv1d(y, y))))
+    wrapped(torch.randn(4, 4), torch.randn(2, 3, 5, dtype=torch.float64, requires_grad=True))[1].sum().backward()
+    work = report(wrapped).arithmetic
+    assert (work.on_ort, work.in_torch_kernels, work.outside) == (128, 3 * (128 + 120), 0)
+
+
+def test_strict_refuses_work_outside_graphs_unless_it_is_excluded():
+    with pytest.raises(UnsupportedError, match=r"strict is set, and 9\d% .* outside any graph.*test_arithmetic.py"):
+        ORTModule(partly_outside(200), {"strict": True})(torch.randn(5, 4))
+    excluding = ORTModule(Net(), {"strict": True, "exclude": "first"})
+    step(excluding, torch.randn(5, 4))
+    assert report(excluding).arithmetic.outside > report(excluding).arithmetic.on_ort > 0
+
+
+@pytest.mark.parametrize(("build", "count"), [(lambda: partly_outside(200), 1), (Net, 0)])
+def test_a_model_that_mostly_runs_in_torch_gets_one_warning(build, count):
+    wrapped = ORTModule(build())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(4):
+            step(wrapped, torch.randn(5, 4))
+    assert sum(each.category is ORTWarning and "outside any" in str(each.message) for each in caught) == count
+
+
+def test_the_users_own_profile_is_left_alone():
+    wrapped = ORTModule(Net())
+    with torch.profiler.profile() as profile:
+        step(wrapped, torch.randn(5, 4))
+    assert "ORTFunction" in {event.name for event in profile.events()}
+    assert report(wrapped).arithmetic is None and "not sampled" in str(report(wrapped))
+    step(wrapped, torch.randn(5, 4))
+    assert report(wrapped).arithmetic.on_ort > 0
