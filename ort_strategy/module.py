@@ -21,7 +21,16 @@ from ort_strategy.options import Options, as_options
 
 # Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.
 _CALL_STATE = frozenset(name for name in vars(nn.Module()) if "forward" in name or "backward" in name)
-_OWN = _CALL_STATE | {"module", "forward", "_ort_settings", "_ort_capture", "_ort_forward", "_compiled_call_impl"}
+# Accelerate keeps the forward that it wraps in `_original_forward`.
+_OWN = _CALL_STATE | {
+    "_original_forward",
+    "module",
+    "forward",
+    "_ort_settings",
+    "_ort_capture",
+    "_ort_forward",
+    "_compiled_call_impl",
+}
 
 # The methods of nn.Module that a model may override, or whose result depends on which module `self` is.
 _DELEGATED = (

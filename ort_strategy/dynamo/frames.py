@@ -139,7 +139,9 @@ class FrameConverter:
         if not whole_call:
             if code.co_filename.startswith(_PACKAGE) or code in self._stateful or _is_generate(code):
                 return _NEVER_NOR_BELOW
-            if skip_rules.is_bookkeeping(code) or code.co_name in _NEVER_CONVERTED:
+            if code.co_name in _NEVER_CONVERTED:
+                return _NEVER_NOR_BELOW
+            if skip_rules.is_bookkeeping(code):
                 return _NOT_NOW_NOR_BELOW
             if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
                 return _NEVER
@@ -167,9 +169,7 @@ class FrameConverter:
                 raise LookAgain
             with warnings_as_set_by(self._debug), not_sampled():
                 cause = self._cause(frame, history, region)
-                if cause.hooked and region.exports_for(cause) > 1:
-                    self._model.leave_out(owner, cause.hooked, "its hooks keep changing")
-                if not self._admits(region, cause):
+                if not self._admits(region, cause, owner):
                     return _NOT_NOW
                 run_dynamo = functools.partial(_with_ddp_buckets(self._dynamo), frame, graph, Hooks(), state)
                 return self._convert(frame, run_dynamo, history, region, cause)
@@ -182,7 +182,7 @@ class FrameConverter:
         other_mode = history.regions.get((frame.f_code, not torch.is_grad_enabled()))
         return causes.GRAD_MODE[torch.is_grad_enabled()] if other_mode and other_mode.has_graph else causes.FIRST_CALL
 
-    def _admits(self, region: Region, cause: Cause) -> bool:
+    def _admits(self, region: Region, cause: Cause, owner: nn.Module | None) -> bool:
         """Whether `region` may be exported once more. Frames nearer to a line that is to blame give up early."""
         # A number that has changed once becomes an input of the graph. What changes again is a record.
         if (
@@ -191,6 +191,8 @@ class FrameConverter:
             and self._stateful.add_from(cause.stack, self._model.root)
         ):
             return True
+        if cause.hooked and region.exports_for(cause) > 1:
+            self._model.leave_out(owner, cause.hooked, "its hooks keep changing")
         culprit = cause.source, cause.subject.rpartition(".")[2]
         if culprit not in self._blamed:
             if not region.is_at_limit(cause):

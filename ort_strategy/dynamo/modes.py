@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections import OrderedDict, UserDict
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +15,7 @@ from ort_strategy.torch_compat.private import (
     is_fx_symbolic_tracing,
     is_in_forward_ad,
     is_jit_tracing,
+    pytree,
 )
 
 _CACHE_NAMES = ("past_key_values", "past_key_value", "layer_past", "cache_params", "kv_cache")
@@ -76,19 +77,28 @@ def _with_ordinary_tensors(value: Any, seen: dict[int, Any], undo: contextlib.Ex
         parts = [_with_ordinary_tensors(part, seen, undo) for part in value]
         if any(map(operator.is_not, parts, value)):
             seen[id(value)] = value, tuple.__new__(type(value), parts)
-    elif type(value) in (list, dict) or isinstance(value, OrderedDict | UserDict):
-        for key, part in _items(value):
-            if (stand_in := _with_ordinary_tensors(part, seen, undo)) is not part:
-                value[key] = stand_in
-                undo.callback(_put_back, value, part, stand_in)
+    else:
+        for kind, container in _storage_of(value):
+            for key, part in _items(kind, container):
+                if (stand_in := _with_ordinary_tensors(part, seen, undo)) is not part:
+                    kind.__setitem__(container, key, stand_in)
+                    undo.callback(_put_back, kind, container, part, stand_in)
     return seen[id(value)][1]
 
 
-def _put_back(container: Any, original: Any, stand_in: Any) -> None:
-    for key, part in _items(container):
+def _storage_of(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Where a container keeps its parts, each with the built-in type that reaches them past a subclass's own rules."""
+    yield from ((kind, value) for kind in (dict, list, deque) if issubclass(type(value), kind))
+    is_container = isinstance(value, Mapping) or type(value) in pytree.SUPPORTED_NODES
+    if is_container and hasattr(value, "__dict__"):
+        yield dict, vars(value)
+
+
+def _put_back(kind: Any, container: Any, original: Any, stand_in: Any) -> None:
+    for key, part in _items(kind, container):
         if part is stand_in:
-            container[key] = original
+            kind.__setitem__(container, key, original)
 
 
-def _items(container: Any) -> list[tuple[Any, Any]]:
-    return list(enumerate(container) if isinstance(container, list) else container.items())
+def _items(kind: Any, container: Any) -> list[tuple[Any, Any]]:
+    return list(dict.items(container) if kind is dict else enumerate(kind.__iter__(container)))

@@ -14,6 +14,7 @@ from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 from ort_strategy.torch_compat.modules import hook_tables
 from ort_strategy.torch_compat.patches.fixes import (
     convolutions_of_any_batch,
+    dropout_between_recurrent_layers,
     functions_allowed_in_config,
     lstms_of_any_length,
     tuples_keep_their_items,
@@ -76,6 +77,7 @@ def dynamo_settings(
             checkpoints_may_lend_attributes(),
             convolutions_of_any_batch(),
             lstms_of_any_length(),
+            dropout_between_recurrent_layers(),
             quick_tracing(),
             sizes_read_directly(),
         ):

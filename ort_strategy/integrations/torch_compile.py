@@ -20,7 +20,7 @@ from ort_strategy.dynamo.calls import Capture
 from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.integrations.wrapping import is_metric
 from ort_strategy.options import as_options
-from ort_strategy.torch_compat.compiled import backend_of, on_compiled_modules
+from ort_strategy.torch_compat.compiled import backend_of, has_own_forward, on_compiled_modules
 
 
 @functools.cache
@@ -46,7 +46,7 @@ class _FirstCall:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         wrapper = self._wrapper
         # The blocks of a model that are compiled one by one share their graphs, which only Dynamo's own cache allows.
-        if not any(_is_model_call(frame, wrapper) for frame in _callers()):
+        if has_own_forward(wrapper) and not any(_is_model_call(frame, wrapper) for frame in _callers()):
             wrapper.forward = self._forward()
         if vars(wrapper).get("_compiled_call_impl") is self:
             del vars(wrapper)["_compiled_call_impl"]

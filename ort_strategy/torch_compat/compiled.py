@@ -8,7 +8,7 @@ from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ort_strategy.torch_compat.private import FrameAction, FrameExecStrategy, set_code_exec_strategy
+from ort_strategy.torch_compat.private import FrameAction, FrameExecStrategy, set_code_exec_strategy, skip_code
 
 
 def on_compiled_modules(listener: Callable[[nn.Module, Any], None]) -> None:
@@ -34,3 +34,13 @@ def backend_of(context: Any) -> tuple[Any, dict[str, Any]]:
     while hasattr(wrapper, "_torchdynamo_orig_backend"):
         wrapper = wrapper._torchdynamo_orig_backend
     return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {})
+
+
+def has_own_forward(wrapper: nn.Module) -> bool:
+    """False once something has been put around it, such as autocast. `functools.wraps` copies all but the code."""
+    code = getattr(wrapper.forward, "__code__", None)
+    return code is not None and code.co_filename == OptimizedModule.__init__.__code__.co_filename
+
+
+# It is called while Dynamo's frame hook may be on.
+skip_code(has_own_forward.__code__)

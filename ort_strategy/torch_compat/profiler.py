@@ -1,4 +1,4 @@
-"""torch's legacy profiler. It belongs to one thread and leaves Kineto alone, so it disturbs no other profile."""
+"""torch's legacy profiler. It leaves Kineto alone, so a scheduled profile that is warming up goes on."""
 
 import contextlib
 from collections.abc import Iterator

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from capture_kit import Net, Pair, by_dynamo, compiled, products_in_torch, step, wrapped
+from capture_kit import Net, Pair, by_dynamo, products_in_torch, step, wrapped
 from torch import nn
 
 from ort_strategy import register_autograd_bridge
@@ -132,7 +132,7 @@ def test_an_untraceable_function_runs_once_with_the_layers_around_it_on_ort(make
 
 @pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 def test_several_outputs_plain_arguments_and_marks(wrap):
-    if wrap is compiled and torch.__version__ < "2.13":
+    if wrap is by_dynamo and torch.__version__ < "2.13":
         pytest.skip("with any backend, torch.compile loses the marks of a Function that it cannot trace as a whole")
 
     def between(self, hidden):

@@ -1,11 +1,12 @@
 """What the models of real libraries do, each reduced to a few lines."""
 
-from collections import UserDict, namedtuple
+import functools
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
 
 import pytest
 import torch
 import torchmetrics
-from capture_kit import Net, Pair, products_in_torch
+from capture_kit import Net, Pair, products_in_torch, step
 from kernel_use import Calls
 from torch import nn
 
@@ -59,7 +60,24 @@ def test_one_export_serves_an_lstm_of_any_length_after_other_layers(settings):
     assert pair.report.exports == 1
 
 
-@pytest.mark.parametrize("container", [dict, UserDict])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_dropout_between_recurrent_layers(kind):
+    layers = kind(4, 5, num_layers=3, dropout=0.5, batch_first=True, bidirectional=True)
+    pair, x, results = Pair(layers, torch_rng=True), torch.randn(2, 3, 4), []
+    for model in (pair.ort, pair.eager):
+        torch.manual_seed(0)
+        results.append(step(model, x))
+    torch.testing.assert_close(*results)
+    assert pair.report.ort_calls
+
+
+class WriteOnce(OrderedDict):
+    def __setitem__(self, key, value):
+        assert key not in self
+        super().__setitem__(key, value)
+
+
+@pytest.mark.parametrize("container", [dict, UserDict, WriteOnce, functools.partial(defaultdict, None)])
 def test_what_forward_writes_to_its_arguments_stays_under_inference_mode(container):
     def annotate(batch, history):
         batch["y"] = batch["pair"].x.sin()

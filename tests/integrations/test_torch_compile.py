@@ -93,6 +93,13 @@ def test_the_original_stays_plain_and_other_backends_are_left_alone():
     assert report(other).ort_calls == 0
 
 
+def test_what_is_put_around_the_wrappers_forward_stays():
+    pair = Pair(Net(), compiled)
+    for model in (pair.ort, pair.eager):
+        model.forward = functools.wraps(model.forward)(lambda x, forward=model.forward: forward(x) * 2)
+    pair.check()
+
+
 def test_a_copy_trains_on_ort_too():
     pair = Pair(Net(), lambda model: copy.deepcopy(compiled(model)))
     torch.testing.assert_close(step(pair.ort, x := torch.randn(5, 4)), step(pair.eager, x))

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
+import torch
+from torch._decomp.decompositions import _rnn_helper
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 
 from ort_strategy.torch_compat.names import Patch, first_of, optional
@@ -50,10 +52,11 @@ def convolutions_of_any_batch() -> Patch:
     """
     from torch._C import _select_conv_backend
 
-    def select(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def select(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs["input"]
         shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
         with shapes.suppress_guards() if shapes else contextlib.nullcontext():
-            return _select_conv_backend(x, *args, **kwargs)
+            return _select_conv_backend(*args, **kwargs)
 
     return patch("torch._C._select_conv_backend", select)
 
@@ -67,3 +70,19 @@ def lstms_of_any_length() -> Patch:
         return select_one_layer_lstm_function(x.detach(), *others)
 
     return patch("torch._decomp.decompositions.select_one_layer_lstm_function", select)
+
+
+def dropout_between_recurrent_layers() -> Patch:
+    """torch's rule for tracing a recurrent module loses that dropout, so it is given one layer at a time."""
+
+    def all_layers(x: Any, hidden: Any, weights: Any, biased: bool, layers: int, p: float, *settings: Any) -> Any:
+        training, bidirectional, batch_first, step = settings
+        x, finals, count = x.transpose(0, 1) if batch_first else x, [], 1 + bidirectional
+        for first in range(0, layers * count, count):
+            x = torch.dropout(x, p, True) if first and p and training else x
+            own = hidden[first : first + count], weights[first : first + count]
+            x, final = _rnn_helper(x, *own, biased, 1, 0.0, training, bidirectional, False, step)
+            finals += final
+        return x.transpose(0, 1) if batch_first else x, finals
+
+    return patch("torch._decomp.decompositions._rnn_helper", all_layers)
