@@ -20,10 +20,10 @@
 #include <string>
 #include <utility>
 
-#include "ort/custom_op.h"
 #include "cpu/scratch.h"
 #include "cpu/tensor.h"
 #include "cpu/threads.h"
+#include "ort/custom_op.h"
 
 namespace ort_strategy {
 

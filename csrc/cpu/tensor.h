@@ -5,8 +5,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "ort/errors.h"
 #include "ort/abi.h"
+#include "ort/errors.h"
 
 namespace ort_strategy {
 

@@ -35,15 +35,14 @@ constexpr abi::CustomOp kCallbacks{
     .KernelDestroy = [](void* node) { delete static_cast<AnyNode*>(node); },
     .GetInputCharacteristic = [](Op op, size_t index) { return registered(op).signature.inputs[index].arity; },
     .GetOutputCharacteristic = [](Op op, size_t index) { return registered(op).signature.outputs[index].arity; },
-    .GetInputMemoryType = [](Op op, size_t index) { return static_cast<int>(registered(op).signature.inputs[index].memory); },
+    .GetInputMemoryType = [](Op op,
+                             size_t index) { return static_cast<int>(registered(op).signature.inputs[index].memory); },
     .GetVariadicInputMinArity = [](Op) { return 0; },
     .GetVariadicInputHomogeneity = [](Op) { return 0; },
     .GetVariadicOutputMinArity = [](Op) { return 0; },
     .GetVariadicOutputHomogeneity = [](Op) { return 0; },
-    .CreateKernelV2 =
-        [](Op op, const abi::Api*, const abi::KernelInfo* info, void** node) {
-          return as_status([&] { *node = registered(op).create(Attributes(info)); });
-        },
+    .CreateKernelV2 = [](Op op, const abi::Api*, const abi::KernelInfo* info,
+                         void** node) { return as_status([&] { *node = registered(op).create(Attributes(info)); }); },
     .KernelComputeV2 =
         [](void* node, abi::KernelContext* context) {
           return as_status([&] { static_cast<const AnyNode*>(node)->run(context); });

@@ -67,8 +67,7 @@ std::vector<Tensor> call_in_python(int64_t call, const std::vector<Tensor>& oper
 }  // namespace
 
 Call::Call(const Attributes& attributes)
-    : name_(attributes.get<std::string>("operator", "")),
-      overload_(attributes.get<std::string>("overload_name", "")) {}
+    : name_(attributes.get<std::string>("operator", "")), overload_(attributes.get<std::string>("overload_name", "")) {}
 
 std::vector<Tensor> Call::operator()(Record& record, const std::vector<Tensor>& inputs) const {
   const int64_t call = record.take();

@@ -1,8 +1,8 @@
 // Convolutions of channels-last images in one to three dimensions, as gathered products. The input's gradient is the
 // transposed convolution, and the reverse.
 #include "cpu/conv/convolution_plan.h"
-#include "cpu/gemm/gathered_product.h"
 #include "cpu/conv/winograd.h"
+#include "cpu/gemm/gathered_product.h"
 
 namespace ort_strategy {
 namespace {

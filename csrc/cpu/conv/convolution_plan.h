@@ -3,8 +3,8 @@
 
 #include <span>
 
-#include "cpu/gemm/gemm.h"
 #include "cpu/conv/images.h"
+#include "cpu/gemm/gemm.h"
 
 namespace ort_strategy {
 

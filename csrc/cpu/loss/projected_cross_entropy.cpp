@@ -1,7 +1,7 @@
 // Cross-entropy together with the projection that makes its logits: logits = features @ weight.T + bias.
 // The gradient of the logits only ever exists in pieces, and rows whose label is ignored are never multiplied.
-#include "cpu/loss/cross_entropy.h"
 #include "cpu/gemm/gemm.h"
+#include "cpu/loss/cross_entropy.h"
 
 namespace ort_strategy {
 namespace {

@@ -20,8 +20,8 @@
 #include <string>
 #include <vector>
 
-#include "cpu/tensor.h"
 #include "cpu/rows/tile_functions.h"
+#include "cpu/tensor.h"
 
 namespace ort_strategy {
 

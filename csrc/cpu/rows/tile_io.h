@@ -3,9 +3,9 @@
 
 #include <optional>
 
-#include "cpu/tensor.h"
 #include "cpu/rows/tile.h"
 #include "cpu/rows/tile_prefetch.h"
+#include "cpu/tensor.h"
 
 namespace ort_strategy {
 
