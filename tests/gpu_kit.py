@@ -30,6 +30,10 @@ def on_device():
         yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
+def leaf(device, *shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+
+
 @contextlib.contextmanager
 def recorded_launches():
     """Gives a list of what each distinct Launch node has done, for each shape."""

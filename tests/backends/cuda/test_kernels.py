@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_kit import HAS_GPU, assert_trains_as_eager, check_without_a_gpu, run_sanitized
+from gpu_kit import HAS_GPU, assert_trains_as_eager, check_without_a_gpu, leaf, run_sanitized
 from graph_kit import TOLERANCES, assert_same, on_ort, outcome
 from kernel_use import Calls, needs_kernels, results_and_gradients, run_on_ort
 from random_graphs import check_random_graph
@@ -16,10 +16,6 @@ from torch import nn
 from ort_strategy import ORTModule, backends, report
 from ort_strategy.backends.cuda import codegen, launch, variant
 from ort_strategy.errors import ORTWarning
-
-
-def leaf(device, *shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
 
 
 def check(function, *inputs, symbolic=False):

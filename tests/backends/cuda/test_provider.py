@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from capture_kit import Net, Pair, step
-from gpu_kit import HAS_GPU
+from gpu_kit import HAS_GPU, leaf
 from kernel_use import Calls, matches_eager, running_on_ort
 from torch import nn
 
@@ -29,10 +29,6 @@ def probe(x: torch.Tensor) -> torch.Tensor:
 
 probe.register_fake(torch.empty_like)
 probe.register_autograd(lambda ctx, grad: probe(grad))
-
-
-def leaf(device, *shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
 
 
 def test_products_and_convolutions_are_called_with_no_python(device, monkeypatch):
