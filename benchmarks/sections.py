@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks import jobs, page, stacks
+from benchmarks import jobs, page, stack_race, stacks
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
 from benchmarks.others import OTHERS
@@ -80,7 +80,7 @@ def whole_jobs() -> Parts:
 def libraries() -> Parts:
     rows = []
     for name in stacks.STACKS:
-        outcome = stacks.race(name)
+        outcome = stack_race.race(name)
         work, speeds = outcome.report.arithmetic, outcome.speeds
         shares = [f"{100 * count // work.total}%" for count in (work.on_ort, work.in_torch_kernels)]
         speed = f"{statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f})"

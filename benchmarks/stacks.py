@@ -2,35 +2,31 @@
 
 import functools
 import itertools
-import os
 import tempfile
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ort_strategy
-from benchmarks import worker
 
 STEPS = 10
-_WARM_UP_STEPS = 3
 _LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Stack = Callable[[bool], tuple[nn.Module, Callable[[], object]]]
-"""Given whether to use ONNX Runtime, gives a model and the function that trains it."""
+Training = tuple[nn.Module, Callable[[], object]]
+"""A model, and the function that trains it."""
+
+
+def _trainer_settings(on_ort: bool) -> dict[str, Any]:
+    quiet = {"output_dir": tempfile.mkdtemp(), "save_strategy": "no", "disable_tqdm": True}
+    return {"use_cpu": True, "max_steps": STEPS, "torch_compile_backend": "onnxrt" if on_ort else None, **quiet}
 
 
 def _trl(
-    kind: str, on_ort: bool, rows: list[dict[str, str]], **settings: Any
-) -> tuple[nn.Module, Callable[[], object]]:
+    kind: str, on_ort: bool, rows: list[dict[str, str]], extras: dict[str, Any] | None = None, **settings: Any
+) -> Training:
     """The first four layers of a pretrained model, with LoRA. TRL's default of bfloat16 is off, as a CPU needs."""
     import datasets
     import peft
@@ -38,22 +34,14 @@ def _trl(
     import trl
 
     model = transformers.AutoModelForCausalLM.from_pretrained(_LANGUAGE_MODEL, num_hidden_layers=4, dtype=torch.float32)
-    arguments = getattr(trl, f"{kind}Config")(
-        tempfile.mkdtemp(),
-        use_cpu=True,
-        bf16=False,
-        max_steps=STEPS,
-        save_strategy="no",
-        disable_tqdm=True,
-        **({"torch_compile_backend": "onnxrt"} if on_ort else {}),
-        **settings,
-    )
+    arguments = getattr(trl, f"{kind}Config")(**_trainer_settings(on_ort), bf16=False, **settings)
     trainer = getattr(trl, f"{kind}Trainer")(
         model,
         args=arguments,
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(_LANGUAGE_MODEL),
         peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),
+        **(extras or {}),
     )
     return trainer.model, trainer.train
 
@@ -65,17 +53,25 @@ def _paragraphs() -> list[str]:
     return [" ".join(each[:40]) for each in words if len(each) >= 30][:200]
 
 
-def trl_sft(on_ort: bool) -> tuple[nn.Module, Callable[[], object]]:
+def trl_sft(on_ort: bool) -> Training:
     return _trl("SFT", on_ort, [{"text": text} for text in _paragraphs()])
 
 
-def trl_dpo(on_ort: bool) -> tuple[nn.Module, Callable[[], object]]:
+def trl_dpo(on_ort: bool) -> Training:
     texts = _paragraphs()
     rows = [{"prompt": a[:40], "chosen": a[40:], "rejected": b[40:]} for a, b in itertools.pairwise(texts)]
     return _trl("DPO", on_ort, rows, per_device_train_batch_size=4)
 
 
-def _forecaster(name: str, on_ort: bool) -> tuple[nn.Module, Callable[[], object]]:
+def trl_grpo(on_ort: bool) -> Training:
+    def shorter(completions: list[str], **_: Any) -> list[float]:
+        return [-len(text) for text in completions]
+
+    rows = [{"prompt": text} for text in _paragraphs()]
+    return _trl("GRPO", on_ort, rows, {"reward_funcs": shorter}, max_completion_length=16)
+
+
+def _forecaster(name: str, on_ort: bool) -> Training:
     import lightning
     import pytorch_forecasting as forecasting
     from pytorch_forecasting.data.examples import generate_ar_data
@@ -95,7 +91,7 @@ def _forecaster(name: str, on_ort: bool) -> tuple[nn.Module, Callable[[], object
     return model, lambda: trainer.fit(model, series.to_dataloader(train=True, batch_size=128))
 
 
-def _loop(model: nn.Module, on_ort: bool, loss_of: Callable[[Any], Any]) -> tuple[nn.Module, Callable[[], object]]:
+def _loop(model: nn.Module, on_ort: bool, loss_of: Callable[[Any], Any]) -> Training:
     model = ort_strategy.ORTModule(model) if on_ort else model
     optimizer = torch.optim.Adam(model.parameters())
 
@@ -108,14 +104,14 @@ def _loop(model: nn.Module, on_ort: bool, loss_of: Callable[[Any], Any]) -> tupl
     return model, train
 
 
-def geometric_sage(on_ort: bool) -> tuple[nn.Module, Callable[[], object]]:
+def geometric_sage(on_ort: bool) -> Training:
     from torch_geometric.nn import GraphSAGE
 
     x, edges, labels = torch.randn(10_000, 128), torch.randint(10_000, (2, 100_000)), torch.randint(7, (10_000,))
     return _loop(GraphSAGE(128, 128, 3, 7), on_ort, lambda model: F.cross_entropy(model(x, edges), labels))
 
 
-def monai_unet(on_ort: bool) -> tuple[nn.Module, Callable[[], object]]:
+def monai_unet(on_ort: bool) -> Training:
     import monai
 
     images, masks = monai.data.MetaTensor(torch.randn(4, 1, 96, 96)), torch.rand(4, 1, 96, 96).round()
@@ -123,87 +119,78 @@ def monai_unet(on_ort: bool) -> tuple[nn.Module, Callable[[], object]]:
     return _loop(model, on_ort, lambda model: dice(model(images).sigmoid(), masks))
 
 
-STACKS: dict[str, Stack] = {
+def mixtral(on_ort: bool) -> Training:
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=4096, num_hidden_layers=4, use_cache=False, **sizes)
+    tokens = torch.randint(config.vocab_size, (8, 128))
+    return _loop(transformers.MixtralForCausalLM(config), on_ort, lambda model: model(tokens, labels=tokens).loss)
+
+
+def retinanet(on_ort: bool) -> Training:
+    """Each batch has images of other sizes, with other numbers of objects."""
+    from torchvision.models import detection
+
+    def target(objects: int) -> dict[str, torch.Tensor]:
+        corners = 100 * torch.rand(objects, 2)
+        boxes = torch.cat([corners, corners + 20 + 40 * torch.rand(objects, 2)], 1)
+        return {"boxes": boxes, "labels": torch.randint(5, (objects,))}
+
+    def loss_of(model: Any) -> Any:
+        images = [torch.rand(3, *torch.randint(160, 240, (2,)).tolist()) for _ in range(2)]
+        return sum(model(images, [target(objects) for objects in torch.randint(1, 8, (2,)).tolist()]).values())
+
+    model = detection.retinanet_resnet50_fpn(weights_backbone=None, num_classes=5, min_size=160, max_size=240)
+    return _loop(model, on_ort, loss_of)
+
+
+def sentence_transformers(on_ort: bool) -> Training:
+    import datasets
+    import sentence_transformers as library
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    model = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    rows = datasets.Dataset.from_list([{"anchor": text[:80], "positive": text[80:]} for text in _paragraphs()])
+    arguments = library.SentenceTransformerTrainingArguments(**_trainer_settings(on_ort))
+    loss = MultipleNegativesRankingLoss(model)
+    return model, library.SentenceTransformerTrainer(model, arguments, train_dataset=rows, loss=loss).train
+
+
+def diffusers_unet(on_ort: bool) -> Training:
+    import diffusers
+
+    def loss_of(model: Any) -> Any:
+        noise = torch.randn(4, 3, 32, 32)
+        return F.mse_loss(model(noise, torch.randint(1000, (4,))).sample, noise)
+
+    return _loop(diffusers.UNet2DModel(32, block_out_channels=(32, 64, 64, 128), layers_per_block=1), on_ort, loss_of)
+
+
+def whisper(on_ort: bool) -> Training:
+    import transformers
+
+    def loss_of(model: Any) -> Any:
+        return model(torch.randn(1, 80, 3000), labels=torch.randint(50_000, (1, int(torch.randint(10, 30, ()))))).loss
+
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    return _loop(model.train(), on_ort, loss_of)
+
+
+STACKS: dict[str, Callable[[bool], Training]] = {
     "TRL, SFT": trl_sft,
     "TRL, DPO": trl_dpo,
+    "TRL, GRPO": trl_grpo,
     **{
         f"pytorch-forecasting, {name}": functools.partial(_forecaster, name)
         for name in ("NHiTS", "TemporalFusionTransformer", "DeepAR")
     },
     "torch_geometric, GraphSAGE": geometric_sage,
     "MONAI, UNet": monai_unet,
+    "transformers, Mixtral": mixtral,
+    "transformers, Whisper": whisper,
+    "torchvision, RetinaNet": retinanet,
+    "sentence-transformers": sentence_transformers,
+    "diffusers, UNet": diffusers_unet,
 }
-
-
-@dataclass(frozen=True)
-class Outcome:
-    speeds: list[float]
-    """Eager's time over ORT's, for each step after the first few."""
-    error: float
-    """How far the change of the weights lies from eager's, relative to its size."""
-    report: Any
-
-
-def race(name: str) -> Outcome:
-    """The two sides take turns, a step at a time."""
-    with (
-        tempfile.TemporaryDirectory() as caches,
-        worker.fresh_process(Path(caches)) as eager,
-        worker.fresh_process(Path(caches)) as ort,
-    ):
-        eager(_start, name, False)
-        ort(_start, name, True)
-        speeds = [eager(_step) / ort(_step) for _ in range(STEPS)][_WARM_UP_STEPS:]
-        (expected, _), (actual, report) = eager(_finish), ort(_finish)
-    return Outcome(speeds, float((actual - expected).norm() / expected.norm()), report)
-
-
-class _Training:
-    """Runs a library's own loop in a thread, which waits for its turn after each step of the optimizer."""
-
-    def __init__(self, name: str, on_ort: bool) -> None:
-        os.environ["ORT_STRATEGY_TORCH_RNG"] = "1"  # Both sides then draw the same dropout masks.
-        torch.manual_seed(0)
-        self.model, self._train = STACKS[name](on_ort)
-        self.before = _trained_weights(self.model)
-        self._turns, self._steps = threading.Semaphore(0), threading.Semaphore(0)
-        self._ended = ThreadPoolExecutor(1).submit(self._run)
-        self._ended.add_done_callback(lambda _: self._steps.release())
-
-    def step(self) -> float:
-        start = time.perf_counter()
-        self._turns.release()
-        self._steps.acquire()
-        if self._ended.done():
-            self._ended.result()
-        return time.perf_counter() - start
-
-    def _run(self) -> None:
-        register_optimizer_step_post_hook(self._give_way)
-        self._turns.acquire()
-        self._train()
-
-    def _give_way(self, *_: Any) -> None:
-        self._steps.release()
-        self._turns.acquire()
-
-
-_training: _Training
-
-
-def _start(name: str, on_ort: bool) -> None:
-    global _training
-    _training = _Training(name, on_ort)
-
-
-def _step() -> float:
-    return _training.step()
-
-
-def _finish() -> tuple[torch.Tensor, Any]:
-    _training.step()  # What the library does after its last step.
-    return _trained_weights(_training.model) - _training.before, ort_strategy.report()
-
-
-def _trained_weights(model: nn.Module) -> torch.Tensor:
-    return torch.cat([weight.detach().flatten() for weight in model.parameters() if weight.requires_grad])
+"""Each is told whether to use ONNX Runtime."""

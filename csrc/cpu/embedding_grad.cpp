@@ -29,17 +29,20 @@ class Lookups {
 // The gradient of an embedding's table, plus any addend. One thread sums each row, in a fixed order, so no update is
 // lost and runs agree.
 struct EmbeddingGrad {
-  // `gradient` has the shape of `indices` and then the width of the table.
+  // `gradient` has a row for each index. Or else `picks` says which of its rows each index gets.
   void operator()(Threads threads, Tensor<float> gradient, Tensor<int64_t> indices, Tensor<int64_t> table_rows,
-                  std::optional<Tensor<float>> addend, Output<float> table_gradient) const {
+                  std::optional<Tensor<float>> addend, std::optional<Tensor<int64_t>> picks,
+                  Output<float> table_gradient) const {
     const int64_t rows = table_rows.scalar(), width = gradient.size(-1);
-    require(gradient.count() == element_count({indices.count(), width}), "EmbeddingGrad needs a row for each index");
+    const int64_t terms = element_count({indices.count(), width});
+    require(picks ? picks->count() == indices.count() && gradient.rank() == 2 : gradient.count() == terms,
+            "EmbeddingGrad needs a row for each index");
     require(rows < INT64_MAX, "a shape is negative or too large");
     require(!addend || addend->shape == Shape{rows, width}, "EmbeddingGrad's addend must have the table's shape");
     float* const table = table_gradient.allocate({rows, width});
     const Lookups lookups(indices, rows);
 
-    threads.parallel_for(rows, width + gradient.count() / std::max<int64_t>(rows, 1), [&](int64_t begin, int64_t end) {
+    threads.parallel_for(rows, width + terms / std::max<int64_t>(rows, 1), [&](int64_t begin, int64_t end) {
       const Scratch<double> sums(width);
       for (int64_t row = begin; row < end; ++row) {
         float* const result = table + row * width;
@@ -50,8 +53,10 @@ struct EmbeddingGrad {
         }
         if (lookups.of(row).empty()) continue;
         std::fill_n(sums.data(), width, 0.0);
-        for (const int64_t position : lookups.of(row))
-          std::transform(sums.data(), sums.data() + width, gradient.data + position * width, sums.data(), std::plus());
+        for (const int64_t position : lookups.of(row)) {
+          const int64_t term = picks ? checked_index(picks->data[position], gradient.size(0)) : position;
+          std::transform(sums.data(), sums.data() + width, gradient.data + term * width, sums.data(), std::plus());
+        }
         for (int64_t column = 0; column < width; ++column) result[column] += static_cast<float>(sums[column]);
       }
     });

@@ -26,6 +26,7 @@ from ort_strategy.torch_compat.private import (
     statically_known_true,
     with_effects,
 )
+from ort_strategy.torch_compat.shapes import size_hint
 
 aten = torch.ops.aten
 
@@ -120,7 +121,7 @@ def _type_of(tensor: torch.Tensor) -> TensorType:
     shape = tuple(map(_size, tensor.shape))
     if tensor.layout != torch.strided:
         return TensorType(tensor.dtype, shape, tensor.device, strided=False)
-    sizes, strides = [_hint(size) for size in tensor.shape], [_hint(stride) for stride in tensor.stride()]
+    sizes, strides = [size_hint(size) for size in tensor.shape], [size_hint(stride) for stride in tensor.stride()]
     spread = [dim for dim, size in enumerate(sizes) if size != 1]
     inner_first = sorted(spread, key=lambda dim: (strides[dim], -dim))
     covered, packed = 1, True
@@ -132,16 +133,6 @@ def _type_of(tensor: torch.Tensor) -> TensorType:
         order = (*(dim for dim in range(len(sizes)) if dim not in spread), *reversed(inner_first))
     dense = packed and statically_known_true(tensor.storage_offset() == 0)
     return TensorType(tensor.dtype, shape, tensor.device, order, dense=dense)
-
-
-def _hint(size: Any) -> int:
-    """The size in the traced call. Any length serves for one that depends on data."""
-    if not isinstance(size, torch.SymInt):
-        return size
-    if size.node.hint is not None:
-        return size.node.hint
-    hints = size.node.shape_env.backed_var_to_val
-    return int(size.node.expr.xreplace({symbol: hints.get(symbol, 2) for symbol in size.node.expr.free_symbols}))
 
 
 def origin_of(node: fx.Node, op: Any, backward: bool) -> Origin:

@@ -25,7 +25,7 @@ BACKWARD_FACTOR = 2
 
 _ON_PURPOSE = "ort_strategy::on_purpose"
 _IN_GRAPH = "ort_strategy::graph"
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_grouped_mm": 0}
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_grouped_mm": 0, "grouped_mm_fallback": 0}
 
 
 def operations(name: str, operands: Sequence[Sequence[Any]], result: Sequence[Any] = ()) -> Count:
@@ -33,6 +33,10 @@ def operations(name: str, operands: Sequence[Sequence[Any]], result: Sequence[An
     if name in _PRODUCTS:
         left, right = operands[_PRODUCTS[name] :][:2]
         return 2 * math.prod(left) * right[-1]
+    if name == "grouped_mm_fallback_backward":
+        return BACKWARD_FACTOR * operations("_grouped_mm", operands)
+    if name in ("recurrence", "recurrence_gradient"):
+        return 2 * operands[0][0] * math.prod(operands[2])
     if name == "convolution":
         x, filters = operands[:2]
         # Each pixel of the smaller image meets every weight. With no result to go by, that is taken to be the input.
@@ -130,12 +134,12 @@ def sampled() -> Iterator[Sample]:
         if _IN_GRAPH not in call.callers:
             op = next((each for each in call.callers if each.startswith("aten::")), call.name)
             sample.outside[op, _ON_PURPOSE in call.callers] += count * (1 + BACKWARD_FACTOR * call.has_gradient)
-        elif not all(map(_is_built_in, call.callers[call.callers.index(_IN_GRAPH) :])):
+        elif not all(map(_is_counted_in_graphs, call.callers[call.callers.index(_IN_GRAPH) :])):
             sample.in_custom_operators += count * (1 + BACKWARD_FACTOR * torch.is_grad_enabled())
 
 
-def _is_built_in(name: str) -> bool:
-    return name.startswith(("aten::", "ort_strategy::"))
+def _is_counted_in_graphs(name: str) -> bool:
+    return name.startswith(("aten::", "ort_strategy::")) or name.rpartition("::")[2] in _PRODUCTS
 
 
 def in_graph() -> contextlib.AbstractContextManager[Any]:

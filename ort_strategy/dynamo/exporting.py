@@ -1,12 +1,13 @@
 """Turning one Dynamo graph into a callable, and opening its record."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from ort_strategy.aot.checkpoints import as_in_eager
 from ort_strategy.compiler.graph import compile_graph
@@ -16,9 +17,10 @@ from ort_strategy.dynamo.guards import adjust_guards
 from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.check import suspecting_untested_torch
+from ort_strategy.torch_compat.shapes import size_hint
 
-_MOST_CHEAP_CALLS = 8
-_COSTLY = re.compile(r"linear|matmul|mm$|conv|einsum|attention|cross_entropy|softmax")
+_ELEMENTS_WORTH_FUSING = 2**23  # Eager takes several milliseconds to write these.
+_COSTLY = re.compile(r"linear|matmul|mm$|conv|einsum|attention|cross_entropy|softmax|lstm|gru|rnn")
 
 _numbers = itertools.count(1)
 
@@ -46,13 +48,18 @@ class Exporter:
 
 
 def is_worth_exporting(fragment: fx.GraphModule, inputs: Sequence[Any]) -> bool:
-    """A few cheap operators between two graph breaks run sooner in torch than a session starts."""
+    """Cheap operators on small tensors, between two graph breaks, would never win back the time of an export."""
     calls = [node for node in fragment.graph.nodes if node.op.startswith("call_")]
-    if len(calls) > _MOST_CHEAP_CALLS or any(isinstance(x, nn.Parameter) for x in inputs):
+    if any(isinstance(x, nn.Parameter) for x in inputs) or sum(map(_elements_written, calls)) >= _ELEMENTS_WORTH_FUSING:
         return True
     has_subgraphs = next(fragment.children(), None) is not None
     is_redefined = user_symbolics() or user_gradients() or any(map(_is_users, calls))
     return bool(has_subgraphs or is_redefined or any(_COSTLY.search(_name_of(node.target)) for node in calls))
+
+
+def _elements_written(node: fx.Node) -> int:
+    result = node.meta.get("example_value")
+    return math.prod(map(size_hint, result.shape)) if isinstance(result, Tensor) and not result._is_view() else 0
 
 
 def _name_of(target: Any) -> str:

@@ -308,7 +308,8 @@ def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
 
 def _is_layer(code: types.CodeType) -> bool:
     """Whether this is the `forward` of one of torch's layers. Dynamo would skip it, when its hooks run in Python."""
-    return code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
+    is_forward = code.co_name == "forward" or code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+    return is_forward and code.co_filename.startswith(_LAYERS)
 
 
 def _with_ddp_buckets(dynamo: convert_frame.ConvertFrameAssert) -> convert_frame.ConvertFrameAssert:

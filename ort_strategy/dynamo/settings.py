@@ -1,6 +1,7 @@
 """Dynamo's settings while it converts one of our frames. Outside of that, they are the user's."""
 
 import contextlib
+import functools
 import logging
 import re
 import sys
@@ -8,10 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ort_strategy.backends import backend_for
+from ort_strategy.ops.recurrence import RECURRENT_LAYERS
+from ort_strategy.options import Options
 from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 from ort_strategy.torch_compat.modules import hook_tables
+from ort_strategy.torch_compat.operators import overriding
 from ort_strategy.torch_compat.patches.fixes import (
     convolutions_of_any_batch,
     dropout_between_recurrent_layers,
@@ -78,6 +83,7 @@ def dynamo_settings(
             convolutions_of_any_batch(),
             lstms_of_any_length(),
             dropout_between_recurrent_layers(),
+            overriding({op: functools.partial(_recurrent_layer, op) for op in RECURRENT_LAYERS}),
             quick_tracing(),
             sizes_read_directly(),
         ):
@@ -85,6 +91,14 @@ def dynamo_settings(
     finally:
         pgo._CODE_STATE = shared_seen_sizes
         set_error_on_graph_break(was_unbroken)
+
+
+def _recurrent_layer(op: Any, original: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    """To learn the results' shapes, Dynamo would unroll the layer, which fixes the length and fails if it is packed."""
+    backend = backend_for(x.device) if x.is_cpu else None
+    if backend is None or op not in backend.substitutes:
+        return original(x, *arguments)
+    return backend.substitutes[op](Options(), backend, original, x, *arguments)
 
 
 def _has_cudnn_rnn(root: nn.Module | None) -> bool:

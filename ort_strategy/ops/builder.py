@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import (
     NATIVE_DOMAIN,
     Graph,
@@ -25,6 +26,7 @@ from ort_strategy.ir.types import plain, same_shape
 from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.onnx_types import infer_dtypes
 from ort_strategy.ops.tensor import Operand, Scalar, Tensor
+from ort_strategy.torch_compat.private import OpOverload
 
 _PREDICATES = {Prim.ISNAN, Prim.EQ, Prim.LT, Prim.LE}
 _IN_ANY_ORDER = (POINTWISE | REDUCTIONS | {Prim.CONCAT}) - {Prim.COPY}
@@ -54,10 +56,17 @@ class Builder:
     def result(self) -> TensorType:
         return self.results[0]
 
+    def own_symbolic(self, key: Any) -> Any:
+        """The back end's, if it has one."""
+        table = self.backend.symbolics
+        return table.get(key) or (table.get(key.name()) if isinstance(key, OpOverload) else None)
+
     def apply(self, key: Any, built_in: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call the back end's symbolic for `key`, or `built_in` if it has none or that passes."""
-        own = self.backend.symbolics.get(key)
+        own = self.own_symbolic(key)
         result = own(self, *args, **kwargs) if own else NotImplemented
+        if result is NotImplemented and built_in is None:
+            raise UnsupportedError("it has no symbolic for these arguments")
         return built_in(self, *args, **kwargs) if result is NotImplemented else result
 
     def scalar(self, value: Scalar, dtype: torch.dtype) -> Tensor:

@@ -34,6 +34,15 @@ class Symbolics(dict[Any, Symbolic]):
 
         return decorate
 
+    def when_defined(self, name: str) -> Callable[[F], F]:
+        """For an operator of a library that may not have been imported. It is filed under its name."""
+
+        def decorate(symbolic: F) -> F:
+            self[name] = symbolic
+            return symbolic
+
+        return decorate
+
     def keep_in_torch(self, reasons: Mapping[str, Iterable[Any]]) -> None:
         """Say, under each reason, which operators torch is the right place for."""
         for reason, ops in reasons.items():

@@ -134,7 +134,7 @@ class _Lowering:
             raise KeptInTorch("ONNX Runtime has no sparse tensors")
         if node in self._storage_matters:
             raise KeptInTorch("as_strided reads the storage that torch gives its result")
-        symbolic = _symbolic(node.op, g.backend)
+        symbolic = _symbolic(node.op, g)
         _check_tensors(node, g.backend)
         operands = {value: self._operand(node, value) for value in node.inputs}
         args, kwargs = substitute((node.args, node.kwargs), operands)
@@ -268,10 +268,10 @@ class _Lowering:
         return self._g.add(aten.as_strided.default, [base, list(traced.shape), list(strides), offset], [traced], {})[0]
 
 
-def _symbolic(op: Any, backend: Backend) -> Symbolic:
+def _symbolic(op: Any, g: Builder) -> Symbolic:
     if op in user_symbolics():
         return user_symbolics()[op]
-    if isinstance(first := backend.symbolics.get(op, symbolic_for(op)), Refusal):
+    if isinstance(first := g.own_symbolic(op) or symbolic_for(op), Refusal):
         raise KeptInTorch(first.reason)  # Whatever its dtypes: flash attention keeps its random state in uint64.
     if first is None:
         raise UnsupportedError("it has no symbolic")

@@ -1,6 +1,7 @@
 """Symbolic sizes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._functorch._aot_autograd import runtime_wrappers
@@ -25,3 +26,13 @@ def replacements_version(shapes: ShapeEnv) -> int | None:
     counters = vars(shapes)
     # The first is in 2.12 and later. The second also counts other changes.
     return counters.get("_replacements_version_counter", counters.get("_version_counter"))
+
+
+def size_hint(size: Any) -> int:
+    """The size in the traced call. Any length serves for one that depends on data."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    if size.node.hint is not None:
+        return size.node.hint
+    hints = size.node.shape_env.backed_var_to_val
+    return int(size.node.expr.xreplace({symbol: hints.get(symbol, 2) for symbol in size.node.expr.free_symbols}))

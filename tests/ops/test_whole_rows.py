@@ -33,3 +33,15 @@ def test_an_index_out_of_range_is_eagers_error(wrong):
     module = running_on_ort(lambda x, index: x.scatter_add(0, expanded(index, x), x), x := leaf(5, 2, 3), INDEX[:5])
     with pytest.raises(RuntimeError, match="out of bounds"):
         module(x, torch.full([5], wrong))
+
+
+@needs_kernels
+def test_rows_that_are_gathered_only_to_be_summed_are_read_in_place():
+    def messages(x, senders, receivers):
+        return torch.zeros_like(x).index_add(0, receivers, x[senders])
+
+    x, senders, receivers = leaf(9, 5), torch.randint(-9, 9, (40,)), torch.randint(9, (40,))
+    for operators in matches_eager(messages, x, senders, receivers):
+        assert operators["EmbeddingGrad"] == 1 and not operators["Gather"]
+    with pytest.raises(IndexError):
+        running_on_ort(messages, x, senders, receivers)(x, senders + 9, receivers)

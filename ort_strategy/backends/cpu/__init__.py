@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from ort_strategy.backends.cpu import attention, convolution, embeddings, pooling, projected_loss, recomputed_images
+from ort_strategy.backends.cpu import (
+    attention,
+    convolution,
+    embeddings,
+    grouped_products,
+    pooling,
+    projected_loss,
+    recomputed_images,
+    recurrent,
+)
 from ort_strategy.backends.cpu.images import save_images
 from ort_strategy.backends.cpu.products import use_native_products
 from ort_strategy.backends.cpu.rows import fuse_rows
@@ -19,14 +28,14 @@ from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.torch_compat.operators import has_tag, is_view
 
-__all__ = ["CpuBackend", "KernelProvider", "convolution", "pooling"]
+__all__ = ["CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling"]
 
 aten = torch.ops.aten
 
 _PORTABLE = Passes(
     joint=[projected_loss.drop_logits],
     backward=[projected_loss.fuse_logit_gradients],
-    lowered=[embeddings.fold_addends, fuse_rows],
+    lowered=[embeddings.fold_addends, embeddings.fold_gathers, fuse_rows],
 )
 _TUNED = Passes(
     joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_batch_norms],
@@ -49,6 +58,7 @@ class CpuBackend(OnnxBackend):
         return {
             aten.cross_entropy_loss.default: cross_entropy,
             aten.scaled_dot_product_attention.default: attention.attention,
+            **recurrent.SUBSTITUTES,
             **super().substitutes,
         }
 

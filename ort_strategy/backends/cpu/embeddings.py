@@ -5,11 +5,13 @@ from typing import Any
 import torch
 
 from ort_strategy.backends.cpu.symbolics import native
-from ort_strategy.ir import NATIVE_DOMAIN, Node, OnnxOp, Prim, Size, Value, numel, same_shape, values_in
+from ort_strategy.ir import NATIVE_DOMAIN, Node, OnnxOp, Prim, Size, Value, layout_of, numel, same_shape, values_in
 from ort_strategy.ops import Builder, Tensor
+from ort_strategy.ops.indexing import from_either_end
 from ort_strategy.ops.scattering import sum_rows
 
 _EMBEDDING_GRAD = OnnxOp("EmbeddingGrad", NATIVE_DOMAIN)
+_GATHER = OnnxOp("Gather")
 
 
 @native(sum_rows)
@@ -38,5 +40,23 @@ def fold_addends(g: Builder) -> None:
                 results = [(lookups.dtype, lookups.shape)]
                 return g.native(_EMBEDDING_GRAD.name, *lookups.node.args, addend, results=results)[0]
         return None
+
+    g.rewrite(rule)
+
+
+def fold_gathers(g: Builder) -> None:
+    """A graph network sums rows that it has just gathered, one for each edge. The kernel reads them where they are."""
+
+    def rule(node: Node) -> Value | None:
+        if node.op != _EMBEDDING_GRAD or not (layout := layout_of(node.args[0])).is_contiguous:
+            return None
+        gather, (terms, positions, length, *addend) = layout.base.node, node.args
+        if gather is None or gather.op != _GATHER or gather.kwargs["axis"] or not layout.is_whole_base:
+            return None
+        table, picks = gather.args
+        if table.rank != 2 or not same_shape(terms.shape, (picks.count(), table.shape[1])):
+            return None
+        inputs = table, positions, length, *(addend or [None]), from_either_end(g, picks, table.shape[0])
+        return g.native(_EMBEDDING_GRAD.name, *inputs, results=[(terms.dtype, node.output.type.shape)])[0]
 
     g.rewrite(rule)
