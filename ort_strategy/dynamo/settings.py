@@ -17,10 +17,12 @@ from ort_strategy.options import Options
 from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 from ort_strategy.torch_compat.modules import hook_tables
 from ort_strategy.torch_compat.operators import overriding
+from ort_strategy.torch_compat.patches.chunks import chunk_loops_of_any_length, results_written_to_slices
 from ort_strategy.torch_compat.patches.fixes import (
     convolutions_of_any_batch,
     dropout_between_recurrent_layers,
     functions_allowed_in_config,
+    functions_may_return_none,
     lstms_of_any_length,
     tuples_keep_their_items,
 )
@@ -78,12 +80,15 @@ def dynamo_settings(
                 _SETTINGS | {"ignore_logging_functions": ignored, "allow_rnn": not _has_cudnn_rnn(root)}
             ),
             functions_allowed_in_config(),
+            functions_may_return_none(),
             tuples_keep_their_items(),
             checkpoints_may_lend_attributes(),
             convolutions_of_any_batch(),
             lstms_of_any_length(),
             dropout_between_recurrent_layers(),
             overriding({op: functools.partial(_recurrent_layer, op) for op in RECURRENT_LAYERS}),
+            chunk_loops_of_any_length(),
+            results_written_to_slices(),
             quick_tracing(),
             sizes_read_directly(),
         ):

@@ -1,7 +1,7 @@
 """Faults and limits of tracing, mended while it converts one of our frames."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -59,6 +59,20 @@ def convolutions_of_any_batch() -> Patch:
             return _select_conv_backend(*args, **kwargs)
 
     return patch("torch._C._select_conv_backend", select)
+
+
+def _with_contiguous_gradients(backward: Callable[..., Any]) -> Callable[..., Any]:
+    def contiguous_backward(ctx: Any, *gradients: Any) -> Any:
+        return backward(ctx, *[None if x is None else x.contiguous() for x in gradients])
+
+    return contiguous_backward
+
+
+@optional
+def functions_may_return_none() -> Patch:
+    """If a custom backward reads a stride, Dynamo makes its gradients contiguous, and fails on those that are None."""
+    name = "torch._dynamo._trace_wrapped_higher_order_op.autograd_function_backward_rewritten"
+    return patch(name, _with_contiguous_gradients)
 
 
 @optional
