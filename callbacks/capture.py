@@ -11,10 +11,19 @@ from ort_strategy.integrations.strategy import ORTStrategy
 from ort_strategy.integrations.wrapping import Wrapping
 from ort_strategy.options import Options, as_options
 
-_REFUSED_STRATEGIES = {
-    "FSDPStrategy": "it replaces the parameters with views of a flat buffer. Use ModelParallelStrategy and fully_shard",
-    "DeepSpeedStrategy": "it moves and gathers the parameters from its own hooks. Use strategy='ort'",
-}
+
+def _obstacle(strategy: Any) -> str | None:
+    if any(base.__name__ == "FSDPStrategy" for base in type(strategy).__mro__):
+        return (
+            "FSDPStrategy: it replaces the parameters with views of a flat buffer. Use ModelParallelStrategy and "
+            "fully_shard"
+        )
+    if getattr(strategy, "zero_stage_3", False):
+        return (
+            "stage 3 of DeepSpeedStrategy: it gathers and frees the parameters around every layer. Use stage 2, or "
+            "ModelParallelStrategy and fully_shard"
+        )
+    return None
 
 
 class ORTCallback(Callback):
@@ -31,9 +40,8 @@ class ORTCallback(Callback):
         self._registrations = Registrations()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        for base in type(trainer.strategy).__mro__:
-            if reason := _REFUSED_STRATEGIES.get(base.__name__):
-                raise UnsupportedError(f"ORTCallback cannot work with {base.__name__}: {reason}.")
+        if obstacle := _obstacle(trainer.strategy):
+            raise UnsupportedError(f"ORTCallback cannot work with {obstacle}.")
         if sum(isinstance(callback, ORTCallback) for callback in trainer.callbacks) > 1:
             raise UnsupportedError("ORTCallback cannot work with a second ORTCallback. Keep one.")
         if isinstance(trainer.strategy, ORTStrategy) and self._has_own_options:

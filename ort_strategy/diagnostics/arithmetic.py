@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -24,6 +24,7 @@ BACKWARD_FACTOR = 2
 """What backward costs, as a multiple of forward, if every operand needs a gradient."""
 
 _ON_PURPOSE = "ort_strategy::on_purpose"
+_CALL = "ort_strategy::call of "
 _IN_GRAPH = "ort_strategy::graph"
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_grouped_mm": 0, "grouped_mm_fallback": 0}
 
@@ -69,14 +70,22 @@ class GraphArithmetic:
     """The part that has torch's kernels, for each pass that has been compiled."""
 
 
+class Uncaptured(NamedTuple):
+    """An operator that ran outside graphs."""
+
+    op: str
+    call: str
+    """The innermost module or captured function that it ran for."""
+    on_purpose: bool
+
+
 @dataclass
 class Sample:
     """One outermost call."""
 
     graphs: list[tuple[GraphArithmetic, Mapping[sympy.Symbol, Any]]] = field(default_factory=list)
     in_custom_operators: int = 0
-    outside: Counter[tuple[str, bool]] = field(default_factory=Counter)
-    """For each operator that ran outside graphs, and whether it did so on purpose."""
+    outside: Counter[Uncaptured] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -133,7 +142,10 @@ def sampled() -> Iterator[Sample]:
             continue
         if _IN_GRAPH not in call.callers:
             op = next((each for each in call.callers if each.startswith("aten::")), call.name)
-            sample.outside[op, _ON_PURPOSE in call.callers] += count * (1 + BACKWARD_FACTOR * call.has_gradient)
+            owner = next((each for each in reversed(call.callers) if each.startswith(_CALL)), "").removeprefix(_CALL)
+            sample.outside[Uncaptured(op, owner, _ON_PURPOSE in call.callers)] += count * (
+                1 + BACKWARD_FACTOR * call.has_gradient
+            )
         elif not all(map(_is_counted_in_graphs, call.callers[call.callers.index(_IN_GRAPH) :])):
             sample.in_custom_operators += count * (1 + BACKWARD_FACTOR * torch.is_grad_enabled())
 
@@ -144,6 +156,10 @@ def _is_counted_in_graphs(name: str) -> bool:
 
 def in_graph() -> contextlib.AbstractContextManager[Any]:
     return torch.profiler.record_function(_IN_GRAPH)
+
+
+def in_call(name: str) -> contextlib.AbstractContextManager[Any]:
+    return torch.profiler.record_function(_CALL + name)
 
 
 def on_purpose() -> contextlib.AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """Snapshots of what ran where, and why."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from ort_strategy.diagnostics.arithmetic import Arithmetic, Sample
+from ort_strategy.diagnostics.arithmetic import Arithmetic, Sample, Uncaptured
+from ort_strategy.diagnostics.places import Place, costly_places
 from ort_strategy.diagnostics.statistics import (
     PROCESS,
     Export,
@@ -34,6 +36,7 @@ class Report:
         graph_breaks: Where Python interrupts a graph, each with `reason` and `source`.
         limits_reached: Code that was exported too often, and now runs in torch when no graph fits.
         arithmetic: Where a step's products, convolutions and attention ran. None until a call has been sampled.
+        places: Where arithmetic runs outside graphs, each with `name`, `share`, `reason`, `source` and `cure`.
     """
 
     graphs: tuple[Export, ...]
@@ -42,6 +45,7 @@ class Report:
     graph_breaks: tuple[Remark, ...]
     limits_reached: tuple[Remark, ...]
     arithmetic: Arithmetic | None = None
+    places: tuple[Place, ...] = ()
 
     @property
     def exports(self) -> int:
@@ -73,6 +77,7 @@ class Report:
         ]
         sections = [
             "\n".join(filter(None, [self._shares(), self._summary()])),
+            "\n".join(map(_describe, self.places)),
             _table(("export", "of", "ORT nodes", "torch nodes", "seconds", "cause"), graphs),
             _fallback_table("fell back to torch", [f for f in self.fallbacks if not f.deliberate]),
             _fallback_table("in torch on purpose", [f for f in self.fallbacks if f.deliberate]),
@@ -114,6 +119,7 @@ def report(module: nn.Module | None = None) -> Report:
         ort_calls=sum(statistics.ort_calls for statistics in all_statistics),
         fallbacks=_distinct([*(graph.fallbacks for graph in graphs), *left]),
         arithmetic=Arithmetic.of(samples) if samples else None,
+        places=tuple(costly_places(samples, all_statistics)),
         graph_breaks=_distinct(statistics.graph_breaks for statistics in all_statistics),
         limits_reached=_distinct(statistics.limits_reached for statistics in all_statistics),
     )
@@ -135,12 +141,17 @@ def _samples_of_a_step(all_statistics: Iterable[Statistics]) -> list[Sample]:
 
 def _outside_graphs(samples: Sequence[Sample]) -> list[Fallback]:
     """The operators that cost most come first."""
-    counts = sum((sample.outside for sample in samples), Counter[tuple[str, bool]]())
+    counts = sum((sample.outside for sample in samples), Counter[Uncaptured]())
     return [
         Fallback(op, "it runs outside any graph: see the graph breaks", "")
-        for (op, on_purpose), _ in counts.most_common()
+        for (op, _, on_purpose), _ in counts.most_common()
         if not on_purpose
     ]
+
+
+def _describe(place: Place) -> str:
+    source = place.source and f", at {place.source}"
+    return f"{math.ceil(100 * place.share)}% in {place.name}: {place.reason.rstrip('.')}{source}\n  {place.cure}"
 
 
 def _distinct(groups: Iterable[Iterable[T]]) -> tuple[T, ...]:

@@ -25,6 +25,7 @@ class Remark:
 
     reason: str
     source: str
+    cure: str = field(default="", compare=False)
 
 
 @dataclass(eq=False)
@@ -52,6 +53,8 @@ class Statistics:
     ort_calls: int = 0
     graph_breaks: list[Remark] = field(default_factory=list)
     limits_reached: list[Remark] = field(default_factory=list)
+    interruptions: dict[str, list[Remark]] = field(default_factory=dict)
+    """Both of the above, by the innermost module or captured function that they happened in."""
     left_in_torch: list[Fallback] = field(default_factory=list)
     """Whole calls that never became a graph."""
     samples: dict[tuple[int, bool], Sample] = field(default_factory=dict)
@@ -67,13 +70,15 @@ class Statistics:
         for statistics in self._lineage():
             _add(statistics.exports, export)
 
-    def add_graph_break(self, remark: Remark) -> None:
+    def add_graph_break(self, remark: Remark, call: str = "") -> None:
         for statistics in self._lineage():
             _add(statistics.graph_breaks, remark)
+            _add(statistics.interruptions.setdefault(call, []), remark)
 
-    def add_limit_reached(self, remark: Remark) -> None:
+    def add_limit_reached(self, remark: Remark, call: str = "") -> None:
         for statistics in self._lineage():
             _add(statistics.limits_reached, remark)
+            _add(statistics.interruptions.setdefault(call, []), remark)
 
     def add_left_in_torch(self, fallback: Fallback) -> None:
         for statistics in self._lineage():

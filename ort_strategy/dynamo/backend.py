@@ -1,4 +1,4 @@
-"""The backend that `torch.compile` knows as "ort" and as "onnxrt"."""
+"""Compiles the graphs that come out of Dynamo's own settings, as those of a compiled function do."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,10 +21,9 @@ def ort(
     gm: fx.GraphModule,
     example_inputs: Sequence[Any],
     *,
-    mode: str | None = None,
     options: Options | Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """Compile one Dynamo graph for ONNX Runtime. `mode` tunes Inductor, and means nothing here."""
+    """Compile one Dynamo graph for ONNX Runtime."""
     debug = DebugOptions()
     with warnings_as_set_by(debug):
         try:

@@ -106,9 +106,9 @@ class CallHook:
                     return self.module._call_impl(*args, **kwargs)
         finally:
             set_eval_frame(callback)
-        if self.trees or self._displaced is None:
+        if self.trees:
             return self.module._call_impl(*args, **kwargs)
-        return self._displaced(*args, **kwargs)
+        return (self._displaced or self.host._call_impl)(*args, **kwargs)
 
     def _choose_tracer(self, *, hook_is_on: bool) -> Tracer | None:
         active = active_tracer.get()

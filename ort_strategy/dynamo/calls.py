@@ -4,6 +4,7 @@
 settings are applied by the hook's callback, which runs when there is something to export.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,11 @@ import torch
 from torch import nn
 
 from ort_strategy.debug import DebugOptions
-from ort_strategy.diagnostics.arithmetic import on_purpose
+from ort_strategy.diagnostics.arithmetic import active_sample, in_call, on_purpose
 from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
 from ort_strategy.dynamo import cache_scopes, modes
 from ort_strategy.dynamo.call_hooks import active_tracer, is_inner_call, untraced, waiting_tracer
+from ort_strategy.dynamo.entry_frames import name_of
 from ort_strategy.dynamo.frames import FrameConverter, LookAgain
 from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.sampling import Sampler
@@ -50,9 +52,12 @@ class Tracer:
         statistics_token, tracer_token = active_statistics.set(self.statistics), active_tracer.set(self)
         inner_token = None if outermost else is_inner_call.set(True)
         try:
-            if outermost and self._sampler.is_due(target) and not modes.reason_for_torch(kwargs):
+            if not outermost:
+                with contextlib.nullcontext() if active_sample.get() is None else in_call(name_of(target)):
+                    return self._dispatch(target, args, kwargs)
+            if self._sampler.is_due(target) and not modes.reason_for_torch(kwargs):
                 return self._sampler.sample(target, functools.partial(self._call_outermost, target, args, kwargs))
-            return (self._call_outermost if outermost else self._dispatch)(target, args, kwargs)
+            return self._call_outermost(target, args, kwargs)
         finally:
             if inner_token:
                 is_inner_call.reset(inner_token)
@@ -96,11 +101,16 @@ class Capture:
     """A callable that runs a module or a function on ONNX Runtime, and charges `statistics` for it."""
 
     def __init__(
-        self, target: Callable[..., Any], options: Options, statistics: Statistics, debug: DebugOptions | None = None
+        self,
+        target: Callable[..., Any],
+        options: Options,
+        statistics: Statistics,
+        debug: DebugOptions | None = None,
+        tracer: Tracer | None = None,
     ) -> None:
         self.target = uncompiled(target) if isinstance(target, nn.Module) else target
         root = self.target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
-        self.tracer = Tracer(root if isinstance(root, nn.Module) else None, options, statistics, debug)
+        self.tracer = tracer or Tracer(root if isinstance(root, nn.Module) else None, options, statistics, debug)
         self.tracer.model.check_exclusions()
 
     @untraced

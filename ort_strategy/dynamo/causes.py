@@ -2,8 +2,9 @@
 
 import inspect
 import re
+import sysconfig
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
@@ -11,12 +12,14 @@ from typing import Any
 import torch
 
 import ort_strategy
+from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.statistics import Remark
 from ort_strategy.dynamo.guards import GLOBAL_SETTING, REGISTRATION
 from ort_strategy.torch_compat.modules import owner_of
 from ort_strategy.torch_compat.private import CacheEntry, get_guard_fail_reason_helper
 
 _LIBRARIES = tuple(f"{Path(inspect.getfile(package)).parent}/" for package in (torch, ort_strategy))
+_PYTHON = sysconfig.get_path("stdlib")
 _PATH = re.compile(r"\b(?!_)[A-Za-z_]\w*(?:\.\w+\b(?!\()|\[[^\[\]]*\])*(?![\w(])")
 _TENSOR = re.compile(r"tensor '(.+?)' (\w+ mismatch.*|dispatch key set mismatch)")
 
@@ -97,13 +100,30 @@ def graph_break(message: str, stack: Sequence[FrameSummary]) -> Remark:
         reason = explanation[1]
     else:
         reason = title
-    return Remark(reason, users_line(stack))
+    reason = "Data-dependent branching" if reason.startswith("generic_jump") else reason
+    if skipped := re.search(r"marked that the function (`.+?`)", reason):
+        reason = f"Dynamo does not trace {skipped[1]}"
+    if any(frame.filename.endswith("autograd_function.py") for frame in stack):
+        return Remark(reason, users_line(stack), cures.IN_FUNCTION)
+    return Remark(reason, users_line(stack), cures.for_graph_break(title))
+
+
+def failure_to_trace(failure: Exception) -> Remark:
+    in_loop = getattr(failure, "gb_type", "") == "graph break in loop"
+    cause = (failure.__cause__ if in_loop else None) or failure
+    remark = graph_break(str(cause), getattr(cause, "real_stack", None) or ())
+    return replace(remark, cure=cures.IN_LOOP) if in_loop else remark
 
 
 def users_line(stack: Sequence[FrameSummary]) -> str:
     """The innermost place of a stack that is neither torch's nor ours."""
-    own = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in stack if not is_library(frame.filename)]
     return _place(own[-1]) if own else ""
+
+
+def is_library(file: str) -> bool:
+    """Whether it is torch's, ours or Python's own."""
+    return file.startswith(_LIBRARIES) or (file.startswith((_PYTHON, "<frozen")) and "-packages" not in file)
 
 
 def _place(frame: FrameSummary) -> str:

@@ -1,5 +1,6 @@
 """The frames at which a capture starts."""
 
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -27,3 +28,17 @@ def new_entry(target: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_entry(code: types.CodeType) -> bool:
     return code.co_filename == __file__ and code.co_name in (_call_module.__name__, _call_function.__name__)
+
+
+def name_of(target: object) -> str:
+    """Of a module or a function that is called."""
+    name = type(target).__name__
+    return name if isinstance(target, nn.Module) else getattr(target, "__qualname__", name)
+
+
+def innermost_call(frame: Any) -> str:
+    """The name of what is being called, for a frame that is about to run."""
+    caller: Any = sys._getframe()
+    while frame and not is_entry(frame.f_code):
+        frame = caller = caller.f_back
+    return name_of(frame.f_locals[frame.f_code.co_varnames[0]]) if frame else ""

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,11 @@ from torch import Tensor, fx, nn
 
 from ort_strategy.aot.checkpoints import as_in_eager
 from ort_strategy.compiler.graph import compile_graph
-from ort_strategy.debug import DebugOptions, LogLevel, say
-from ort_strategy.diagnostics.statistics import Export
+from ort_strategy.debug import DebugOptions, LogLevel, say, warnings_as_set_by
+from ort_strategy.diagnostics.fallbacks import record_fallbacks
+from ort_strategy.diagnostics.statistics import Export, Fallback, Statistics
 from ort_strategy.dynamo.guards import adjust_guards
+from ort_strategy.dynamo.subclasses import SubclassGraph
 from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.check import suspecting_untested_torch
@@ -42,12 +44,44 @@ class Exporter:
         export = Export(cause=cause, region=region, name=f"{self.debug.onnx_prefix or 'graph'}_{next(_numbers)}")
         return compile_graph(gm, list(example_inputs), self.options, self.debug, export), export
 
+    def for_subclasses(self, gm: fx.GraphModule, compiled: Callable[..., Any], export: Export) -> Callable[..., Any]:
+        """For a graph whose tensor subclasses were traced as plain tensors."""
+
+        def refuse(reason: str) -> None:
+            with warnings_as_set_by(self.debug):
+                record_fallbacks([Fallback("the whole graph", reason, export.region)], self.options, export)
+            export.ort_nodes, export.torch_nodes = 0, export.ort_nodes + export.torch_nodes
+
+        return SubclassGraph(compiled, as_in_eager(gm), refuse)
+
     def leave_in_torch(self, gm: fx.GraphModule) -> Callable[..., Any]:
         adjust_guards(self.options.skip_check)
         return as_in_eager(gm)
 
 
-def is_worth_exporting(fragment: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+class FrameBackend:
+    """Dynamo keeps this with each graph, so it must not lead back to the model or the converter."""
+
+    def __init__(self, exporter: Exporter, statistics: Statistics) -> None:
+        self.exporter = exporter
+        self.statistics = statistics
+        self.region = ""
+        self.cause = ""
+        self.is_fragment = False
+        self.hidden_subclasses: Collection[type] = ()
+        self.exports: list[Export] = []
+
+    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.is_fragment and not _is_worth_exporting(gm, example_inputs):
+            return self.exporter.leave_in_torch(gm)
+        compiled, export = self.exporter.export(gm, example_inputs, self.region, self.cause)
+        self.statistics.add_export(export)
+        self.exports.append(export)
+        has_subclass = any(type(x) in self.hidden_subclasses for x in example_inputs)
+        return self.exporter.for_subclasses(gm, compiled, export) if has_subclass else compiled
+
+
+def _is_worth_exporting(fragment: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Cheap operators on small tensors, between two graph breaks, would never win back the time of an export."""
     calls = [node for node in fragment.graph.nodes if node.op.startswith("call_")]
     if any(isinstance(x, nn.Parameter) for x in inputs) or sum(map(_elements_written, calls)) >= _ELEMENTS_WORTH_FUSING:

@@ -11,35 +11,37 @@ import time
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 import ort_strategy
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics.arithmetic import not_sampled
-from ort_strategy.diagnostics.statistics import Export, Fallback, Remark, Statistics
+from ort_strategy.diagnostics.statistics import Fallback, Remark, Statistics
 from ort_strategy.dynamo import cache_entries, causes, skip_rules
 from ort_strategy.dynamo.call_hooks import is_inner_call
 from ort_strategy.dynamo.causes import Cause
-from ort_strategy.dynamo.entry_frames import is_entry, new_entry
-from ort_strategy.dynamo.exporting import Exporter, is_worth_exporting
+from ort_strategy.dynamo.entry_frames import innermost_call, is_entry, name_of, new_entry
+from ort_strategy.dynamo.exporting import Exporter, FrameBackend
 from ort_strategy.dynamo.graph_breaks import PendingBreaks
 from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.regions import WARN_AT, Region
 from ort_strategy.dynamo.settings import SeenSizes, dynamo_settings
-from ort_strategy.dynamo.sizes import symbolic_sizes
+from ort_strategy.dynamo.sizes import symbolic_sizes, tensors_of
 from ort_strategy.dynamo.stateful import StatefulFunctions
+from ort_strategy.dynamo.subclasses import is_subclass
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.graph_cache import HAS_SCOPES, new_scope
 from ort_strategy.torch_compat.modules import hook_tables, owner_of
+from ort_strategy.torch_compat.patches.subclasses import traced_as_plain
 from ort_strategy.torch_compat.private import (
     TORCH_DYNAMO_RESUME_IN_PREFIX,
     CacheEntry,
@@ -85,26 +87,6 @@ class _History:
     initialised: bool = False
 
 
-class _Backend:
-    """Dynamo keeps this with each graph, so it must not lead back to the model or the converter."""
-
-    def __init__(self, exporter: Exporter, statistics: Statistics) -> None:
-        self.exporter = exporter
-        self.statistics = statistics
-        self.region = ""
-        self.cause = ""
-        self.is_fragment = False
-        self.exports: list[Export] = []
-
-    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self.is_fragment and not is_worth_exporting(gm, example_inputs):
-            return self.exporter.leave_in_torch(gm)
-        compiled, export = self.exporter.export(gm, example_inputs, self.region, self.cause)
-        self.statistics.add_export(export)
-        self.exports.append(export)
-        return compiled
-
-
 class FrameConverter:
     """Converts the frames of one model. Its graphs are kept apart from all others, and dropped when it is."""
 
@@ -115,7 +97,7 @@ class FrameConverter:
         self._debug = debug
         self._statistics = statistics
         # Dynamo looks for this name to tell whose graphs are whose.
-        self._torchdynamo_orig_backend = self._backend = _Backend(Exporter(options, debug), statistics)
+        self._torchdynamo_orig_backend = self._backend = FrameBackend(Exporter(options, debug), statistics)
         self.scope = new_scope(self._backend)
         self._dynamo = convert_frame.convert_frame_assert(self._backend, one_graph=False)
         self._entries: dict[object, Callable[..., Any]] = {}
@@ -201,7 +183,7 @@ class FrameConverter:
                 return True
             if region.has_graph:
                 remark = region.limit_remark(cause)
-                self._statistics.add_limit_reached(remark)
+                self._statistics.add_limit_reached(remark, region.call)
                 if self._strict:
                     raise UnsupportedError(f"The export limit was reached. {remark.reason}, at {remark.source}.")
                 region.warn(cause)
@@ -237,7 +219,7 @@ class FrameConverter:
                 ),
                 symbolic_sizes(scope, self._model.root, resumed=code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)),
             ):
-                result = run_dynamo()
+                result = self._trace(run_dynamo, scope if whole_call else {})
         except exc.BackendCompilerFailed as failure:
             # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
             self.pending_breaks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)
@@ -257,25 +239,39 @@ class FrameConverter:
         region.count(cause)
         region.has_graph |= bool(backend.exports)
         for remark in breaks[-1:]:
-            self._note_break(remark, functools.partial(cache_entries.discard_graphs, [code], self.scope, [conversion]))
+            self._note_break(
+                region, remark, functools.partial(cache_entries.discard_graphs, [code], self.scope, [conversion])
+            )
         return result
+
+    def _trace(self, run_dynamo: Callable[[], ConvertFrameReturn], scope: Mapping[str, Any]) -> ConvertFrameReturn:
+        """If that fails for a call that is given tensor subclasses, their own code may be why."""
+        self._backend.hidden_subclasses = ()
+        try:
+            return run_dynamo()
+        except exc.Unsupported:
+            if not (classes := {type(x) for x in tensors_of(scope) if is_subclass(x)}):
+                raise
+        self._backend.hidden_subclasses = classes
+        with traced_as_plain(classes):
+            return run_dynamo()
 
     def _give_up(self, region: Region, owner: nn.Module | None, failure: Exception) -> ConvertFrameReturn:
         """Let the frame run in Python. If the user's code is at fault, it raises there what eager raises."""
         region.stop([] if owner is None else hook_tables(owner))
-        cause = failure.__cause__ if getattr(failure, "gb_type", "") == "graph break in loop" else None
-        remark = causes.graph_break(str(cause or failure), getattr(cause or failure, "real_stack", None) or ())
+        remark = causes.failure_to_trace(failure)
         if isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError):
-            self._note_break(remark, region.resume)
+            self._note_break(region, remark, region.resume)
             return _NOT_NOW
         self._model.capture_parts()
         fallback = Fallback(region.name, f"Dynamo failed to trace it: {remark.reason}", remark.source or region.source)
         self.pending_breaks.add(record=functools.partial(self._report_failure, fallback), undo=region.resume)
         return _NOT_NOW_NOR_BELOW
 
-    def _note_break(self, remark: Remark, undo: Callable[[], None]) -> None:
+    def _note_break(self, region: Region, remark: Remark, undo: Callable[[], None]) -> None:
         self._model.capture_parts()
-        self.pending_breaks.add(record=functools.partial(self._statistics.add_graph_break, remark), undo=undo)
+        record = functools.partial(self._statistics.add_graph_break, remark, region.call)
+        self.pending_breaks.add(record=record, undo=undo)
 
     def _report_failure(self, fallback: Fallback) -> None:
         self._statistics.add_left_in_torch(fallback)
@@ -295,7 +291,7 @@ def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
     if is_entry(code):
         target = frame.f_locals[code.co_varnames[0]]
         function = type(target).forward if isinstance(target, nn.Module) else target
-        name = type(target).__name__ if target is owner else getattr(target, "__qualname__", type(target).__name__)
+        name = name_of(target)
         code = getattr(function, "__code__", code)
     elif code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):
         function, _, line = code.co_name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")
@@ -303,13 +299,14 @@ def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
         name = f"{prefix}{function} from line {line}"
     else:
         name = code.co_qualname.rpartition("<locals>.")[2]
-    return Region(name, f"{code.co_filename}:{code.co_firstlineno}")
+    return Region(name, f"{code.co_filename}:{code.co_firstlineno}", innermost_call(frame))
 
 
 def _is_layer(code: types.CodeType) -> bool:
     """Whether this is the `forward` of one of torch's layers. Dynamo would skip it, when its hooks run in Python."""
-    is_forward = code.co_name == "forward" or code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
-    return is_forward and code.co_filename.startswith(_LAYERS)
+    if code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):  # A recurrent layer first reads a packed batch's size.
+        return code.co_filename == nn.modules.rnn.__file__
+    return code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
 
 
 def _with_ddp_buckets(dynamo: convert_frame.ConvertFrameAssert) -> convert_frame.ConvertFrameAssert:

@@ -25,6 +25,8 @@ class Region:
 
     name: str
     source: str
+    call: str = ""
+    """The innermost module, or captured function, that it runs for."""
     conversions: list[object] = field(default_factory=list)
     """Dynamo's identifier of each."""
     informed_threads: set[int] = field(default_factory=set)
@@ -64,7 +66,7 @@ class Region:
             )
 
     def limit_remark(self, cause: Cause) -> Remark:
-        return Remark(f"{self.name}: {cause.text}", cause.source or self.source)
+        return Remark(f"{self.name}: {cause.text}", cause.source or self.source, _cure(cause))
 
     def stop(self, hook_tables: list[HookTable]) -> None:
         """Export no more, unless a hook is removed: it may be what could not be traced."""

@@ -9,8 +9,9 @@ import torch
 
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics import arithmetic
-from ort_strategy.diagnostics.arithmetic import Arithmetic
+from ort_strategy.diagnostics.places import costly_places
 from ort_strategy.diagnostics.statistics import Statistics
+from ort_strategy.dynamo.entry_frames import name_of
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.torch_compat.private import current_graph_task_id
 
@@ -31,7 +32,7 @@ class Sampler:
 
     def sample(self, target: Callable[..., Any], call: Callable[[], Any]) -> Any:
         key, changes = _key(target), self._changes()
-        with arithmetic.sampled() as sample:
+        with arithmetic.sampled() as sample, arithmetic.in_call(name_of(target)):
             result = call()
         self._statistics.add_sample(key, sample)
         # By its second call, the other modules of a step have been seen too.
@@ -46,12 +47,14 @@ class Sampler:
     def _judge(self, is_settled: bool) -> None:
         statistics = self._statistics
         samples = [sample for (_, grad), sample in statistics.samples.items() if grad == torch.is_grad_enabled()]
-        unwanted = sum(count for each in samples for (_, on_purpose), count in each.outside.items() if not on_purpose)
-        share = unwanted / Arithmetic.of(samples).total if unwanted else 0
-        message = f"{share:.0%} of the model's arithmetic runs in torch, outside any graph."
-        if remark := next(iter([*statistics.limits_reached, *statistics.graph_breaks]), None):
-            message += f" Capture first stops at {remark.source or 'an unknown line'}: {remark.reason.rstrip('.')}."
-        message += " Move such code out of the modules that do the arithmetic. ort_strategy.report() lists each place."
+        if not (places := costly_places(samples, [statistics])):
+            return
+        share, worst = sum(place.share for place in places), places[0]
+        message = (
+            f"{share:.0%} of the model's arithmetic runs in torch, outside any graph. Most is in {worst.name}. "
+            f"{worst.reason.rstrip('.')}{worst.source and f', at {worst.source}'}. {worst.cure} "
+            "ort_strategy.report() lists each place."
+        )
         if self._strict and share > _REFUSED_SHARE:
             raise UnsupportedError(f"strict is set, and {message}")
         if is_settled and share > _WARNED_SHARE and not self._has_warned:

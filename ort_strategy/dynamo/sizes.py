@@ -13,6 +13,7 @@ from itertools import islice
 import torch
 from torch import nn
 
+from ort_strategy.dynamo.subclasses import is_subclass
 from ort_strategy.torch_compat.shapes import SYMBOLIC_MARK
 
 _MAX_DEPTH = 4
@@ -22,7 +23,7 @@ _MAX_ITEMS = 256
 @contextlib.contextmanager
 def symbolic_sizes(frame_locals: Mapping[str, object], model: nn.Module | None, *, resumed: bool) -> Iterator[None]:
     """While a frame is converted, mark the sizes of its inputs that are likely to change."""
-    tensors = {id(tensor): tensor for tensor in _tensors_in(frame_locals.values(), _MAX_DEPTH)}.values()
+    tensors = tensors_of(frame_locals)
     weights = [] if model is None else [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
     features = {size for weight in weights for size in weight.shape}
     lengths = {tensor.shape[dim] for tensor in tensors for dim in _varying_dims(tensor, features) if dim > 0}
@@ -40,6 +41,11 @@ def symbolic_sizes(frame_locals: Mapping[str, object], model: nn.Module | None, 
     finally:
         for tensor in marked:
             delattr(tensor, SYMBOLIC_MARK)
+
+
+def tensors_of(frame_locals: Mapping[str, object]) -> list[torch.Tensor]:
+    """Those that a frame is given, directly or in containers."""
+    return list({id(tensor): tensor for tensor in _tensors_in(frame_locals.values(), _MAX_DEPTH)}.values())
 
 
 def symbolic_integers(patterns: Iterable[str]) -> contextlib.AbstractContextManager[None]:
@@ -60,7 +66,8 @@ def _varying_dims(tensor: torch.Tensor, features: set[int]) -> set[int]:
 def _tensors_in(values: Iterable[object], depth: int) -> Iterator[torch.Tensor]:
     for value in islice(values, _MAX_ITEMS):
         if isinstance(value, torch.Tensor):
-            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            is_ordinary = type(value) is torch.Tensor or is_subclass(value)
+            if is_ordinary and value.layout is torch.strided and not value.is_nested:
                 yield value
         elif depth == 0 or isinstance(value, nn.Module | type):
             continue

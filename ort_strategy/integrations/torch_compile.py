@@ -1,80 +1,117 @@
 """Has `torch.compile(module, backend="ort")` capture as `ORTModule` does. Accelerate and transformers come this way.
 
 A backend gets only the graphs that Dynamo's default settings leave over: none at all for a model whose layers are
-checkpointed, or whose loop has a graph break. So the wrapper that `torch.compile` returns is given a `Capture` instead.
+checkpointed, or whose loop has a graph break. So the wrapper that `torch.compile` returns is given a `forward` of ours.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ort_strategy.diagnostics.statistics import statistics_of
-from ort_strategy.dynamo.backend import ort
+from ort_strategy.diagnostics.statistics import note_part_of, statistics_of
+from ort_strategy.dynamo import backend
 from ort_strategy.dynamo.call_hooks import untraced
-from ort_strategy.dynamo.calls import Capture
+from ort_strategy.dynamo.calls import Capture, Tracer
+from ort_strategy.dynamo.causes import FIRST_CALL, is_library
 from ort_strategy.dynamo.tree import CapturedTree
+from ort_strategy.dynamo.user_frames import UserFrame
 from ort_strategy.integrations.wrapping import is_metric
-from ort_strategy.options import as_options
-from ort_strategy.torch_compat.compiled import backend_of, has_own_forward, on_compiled_modules
+from ort_strategy.options import Options, as_options
+from ort_strategy.torch_compat.compiled import (
+    Forward,
+    backend_of,
+    is_wrapper,
+    module_compiled_in_place,
+    on_compiled_modules,
+)
+from ort_strategy.torch_compat.dynamo import keep_untraced
+
+_TRACERS_OF_BLOCKS = WeakIdKeyDictionary()
 
 
 @functools.cache
 def load_backend() -> Callable[..., Any]:
     """Nothing of torch's changes until someone asks for the backend."""
-    on_compiled_modules(_await_first_call)
+    on_compiled_modules(_forward_for)
     return ort
 
 
-def _await_first_call(wrapper: nn.Module, context: Any) -> None:
-    backend, keywords = backend_of(context)
-    if backend is ort:
-        vars(wrapper)["_compiled_call_impl"] = _FirstCall(wrapper, keywords.get("options"))
+def ort(
+    gm: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Options | Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compile one Dynamo graph for ONNX Runtime. `mode` tunes Inductor, and means nothing here."""
+    _take_over_unless_whole(options)
+    return backend.ort(gm, example_inputs, options=options)
 
 
-class _FirstCall:
-    """Only a call shows whether the module is a whole model, and whether Accelerate has prepared it."""
+def _take_over_unless_whole(options: Any) -> None:
+    """`module.compile()`, which DeepSpeed uses, makes no wrapper, and shows only once Dynamo is at work.
 
-    def __init__(self, wrapper: nn.Module, options: Any) -> None:
-        self._wrapper, self._options = wrapper, options
+    So it is left to Dynamo for as long as one graph serves. Otherwise it is captured from its next call on.
+    """
+    if (found := module_compiled_in_place(_callers())) is None:
+        return
+    (module, context, inner_frames), frame = found, UserFrame.current()
+    is_outermost = frame.owner in (module, None) and all(is_library(x.f_code.co_filename) for x in inner_frames)
+    is_whole = is_outermost and frame.graph_break is None and frame.cause is FIRST_CALL
+    if not is_whole and backend_of(context)[0] is ort and not isinstance(module._compiled_call_impl, Capture):
+        module._compiled_call_impl = Capture(module, as_options(options), statistics_of(module))
+
+
+def _forward_for(wrapper: nn.Module, context: Any) -> Forward | None:
+    compiler, keywords = backend_of(context)
+    if compiler is not ort:
+        return None
+    captured: list[Forward] = []
 
     @untraced
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        wrapper = self._wrapper
-        # The blocks of a model that are compiled one by one share their graphs, which only Dynamo's own cache allows.
-        if has_own_forward(wrapper) and not any(_is_model_call(frame, wrapper) for frame in _callers()):
-            wrapper.forward = self._forward()
-        if vars(wrapper).get("_compiled_call_impl") is self:
-            del vars(wrapper)["_compiled_call_impl"]
-        return wrapper._call_impl(*args, **kwargs)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        # Only a call shows whether the module is a whole model, and whether Accelerate has prepared it.
+        if not captured:
+            captured.append(_capture(wrapper, keywords.get("options")))
+        return captured[0](*args, **kwargs)
 
-    @untraced
-    def _forward(self) -> Callable[..., Any]:
-        outer: Any = self._wrapper._orig_mod
-        module = outer.module if isinstance(outer, DistributedDataParallel) else outer
-        options = as_options(self._options)
-        if getattr(outer, "_is_accelerate_prepared", False):
-            # A trainer evaluates the model that it was given, and may call its parts, bypassing the wrapper.
-            CapturedTree(module, options, leave_out=is_metric)
-            return outer.__call__
-        capture = Capture(module, options, statistics_of(module))
-        return capture if module is outer else capture.around(outer.__call__)
+    return forward
 
 
-@untraced
+@keep_untraced
+def _capture(wrapper: nn.Module, given_options: Any) -> Forward:
+    outer: Any = wrapper._orig_mod
+    module, options = outer.module if isinstance(outer, DistributedDataParallel) else outer, as_options(given_options)
+    if getattr(outer, "_is_accelerate_prepared", False):
+        # A trainer evaluates the model that it was given, and may call its parts, bypassing the wrapper.
+        CapturedTree(module, options, leave_out=is_metric)
+        return outer.__call__
+    capture = Capture(module, options, statistics_of(module), tracer=_tracer_of_blocks(wrapper, options))
+    return capture if module is outer else capture.around(outer.__call__)
+
+
+def _tracer_of_blocks(wrapper: nn.Module, options: Options) -> Tracer | None:
+    """If the parts of a model are compiled one by one, they have one tracer, so that like blocks share their graphs."""
+    callers = [frame.f_locals["self"] for frame in _callers() if frame.f_code is nn.Module._call_impl.__code__]
+    for model in reversed(callers):
+        wrappers = [part for part in model.modules() if is_wrapper(part)]
+        if len(wrappers) > 1 and wrapper in wrappers and not isinstance(model, DistributedDataParallel):
+            tracers = _TRACERS_OF_BLOCKS.setdefault(model, {})
+            if options not in tracers:
+                # The model may be a shallow copy of the user's, so a report could not find statistics on it.
+                tracers[options] = Tracer(model, options, statistics_of(wrapper._orig_mod))
+            note_part_of(wrapper, tracers[options].statistics)
+            return tracers[options]
+    return None
+
+
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
         yield frame
-
-
-@untraced
-def _is_model_call(frame: FrameType, wrapper: nn.Module) -> bool:
-    if frame.f_code is not nn.Module._call_impl.__code__:
-        return False
-    module = frame.f_locals["self"]
-    return not isinstance(module, DistributedDataParallel) and any(part is wrapper for part in module.modules())

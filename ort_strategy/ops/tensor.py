@@ -144,6 +144,9 @@ class Tensor(Value):
         if start == 0 and step == 1 and same_size(length, self.shape[dim]):
             return self
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        if self.node and self.op is Prim.EXPAND:  # A stock operator would write all the copies first.
+            source: Tensor = self.node.args[0]
+            return (source if source.shape[dim] == 1 else source.narrow(dim, start, length, step)).expand(shape)
         return self.g.primitive(Prim.SLICE, [self], self.dtype, shape, dim=dim, start=plain(start), step=step)
 
     def expand(self, shape: Sequence[Size]) -> "Tensor":

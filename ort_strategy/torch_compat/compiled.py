@@ -1,29 +1,54 @@
 """The wrapper that `torch.compile` returns for a module."""
 
-import sys
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from torch import nn
+from torch._dynamo import eval_frame
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ort_strategy.torch_compat.private import FrameAction, FrameExecStrategy, set_code_exec_strategy, skip_code
+from ort_strategy.torch_compat.dynamo import keep_untraced
+
+Forward = Callable[..., Any]
 
 
-def on_compiled_modules(listener: Callable[[nn.Module, Any], None]) -> None:
-    """From now on, call `listener` with each wrapper as it is made, and with the context that it will compile in."""
+def on_compiled_modules(choose: Callable[[nn.Module, Any], Forward | None]) -> None:
+    """From now on, ask `choose` for each new wrapper's `forward`. It gets the wrapper and Dynamo's context."""
 
+    @keep_untraced  # A module may be made while Dynamo's frame hook is on.
     def on_child(parent: nn.Module, name: str, child: nn.Module) -> None:
-        if name == "_orig_mod" and isinstance(parent, OptimizedModule):
-            frame = sys._getframe()
-            while frame.f_back and frame.f_code is not OptimizedModule.__init__.__code__:
-                frame = frame.f_back
-            listener(parent, frame.f_locals.get("dynamo_ctx"))
+        # The constructor registers the module, and then calls this method to set `forward`.
+        if name == "_orig_mod" and isinstance(parent, OptimizedModule) and "forward" not in vars(parent):
+            vars(parent)["_initialize"] = functools.partial(initialise, parent)
 
-    # A module may be made while Dynamo's frame hook is on.
-    set_code_exec_strategy(on_child.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    @keep_untraced
+    def initialise(wrapper: OptimizedModule) -> None:
+        del vars(wrapper)["_initialize"]
+        wrapper._initialize()
+        if forward := choose(wrapper, wrapper.dynamo_ctx):
+            wrapper.forward = functools.wraps(wrapper.forward)(forward)
+
     register_module_module_registration_hook(on_child)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule)
+
+
+def module_compiled_in_place(callers: Iterable[FrameType]) -> tuple[nn.Module, Any, list[FrameType]] | None:
+    """If the innermost compiled call comes from `module.compile()`: the module, the context and the inner frames."""
+    inner: list[FrameType] = []
+    for frame in callers:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame):
+            is_in_place = frame.f_back and frame.f_back.f_code is nn.Module._wrapped_call_impl.__code__
+            return (
+                (frame.f_back.f_locals["self"], frame.f_locals["self"], inner) if frame.f_back and is_in_place else None
+            )
+        inner.append(frame)
+    return None
 
 
 def backend_of(context: Any) -> tuple[Any, dict[str, Any]]:
@@ -34,13 +59,3 @@ def backend_of(context: Any) -> tuple[Any, dict[str, Any]]:
     while hasattr(wrapper, "_torchdynamo_orig_backend"):
         wrapper = wrapper._torchdynamo_orig_backend
     return getattr(wrapper, "compiler_fn", None), getattr(wrapper, "kwargs", {})
-
-
-def has_own_forward(wrapper: nn.Module) -> bool:
-    """False once something has been put around it, such as autocast. `functools.wraps` copies all but the code."""
-    code = getattr(wrapper.forward, "__code__", None)
-    return code is not None and code.co_filename == OptimizedModule.__init__.__code__.co_filename
-
-
-# It is called while Dynamo's frame hook may be on.
-skip_code(has_own_forward.__code__)

@@ -1,7 +1,8 @@
 """Dynamo's view of frames and functions."""
 
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from ort_strategy.torch_compat.private import (
     FrameAction,
@@ -10,6 +11,8 @@ from ort_strategy.torch_compat.private import (
     Source,
     set_code_exec_strategy,
 )
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def source_value(output: OutputGraph, source: Source) -> Any:
@@ -28,4 +31,10 @@ def keep_in_python(function: FunctionType) -> None:
     """
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     function._torchdynamo_disable_msg = f"{function.__qualname__} is bookkeeping"  # type: ignore[attr-defined]
+    keep_untraced(function)
+
+
+def keep_untraced(function: F) -> F:
+    """Keep the frame hook off `function` and all that it calls."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function

@@ -83,6 +83,7 @@ from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 # Running as a node of autograd.
+from torch._C import DisableTorchFunctionSubclass
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _current_graph_task_id as current_graph_task_id
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled

@@ -1,6 +1,7 @@
 """The report's shares of arithmetic, with torch's own count of an eager step as the referee."""
 
 import copy
+import linecache
 import warnings
 
 import pytest
@@ -109,3 +110,31 @@ def test_the_users_own_profile_is_left_alone():
     assert report(wrapped).arithmetic is None and "not sampled" in str(report(wrapped))
     step(wrapped, torch.randn(5, 4))
     assert report(wrapped).arithmetic.on_ort > 0
+
+
+class Untraceable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x @ x.t() @ x * x.max().item()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Head(nn.Module):
+    def forward(self, x):
+        return Untraceable.apply(x)
+
+
+def test_the_costliest_place_comes_first_with_its_line_and_its_cure():
+    wrapped = ORTModule(nn.Sequential(nn.Linear(4, 4), Head(), partly_outside(200)))
+    step(wrapped, torch.randn(5, 4))
+    found = report(wrapped)
+    net, head = found.places
+    assert (net.name, head.name) == ("Net", "Head")
+    assert net.share + head.share == pytest.approx(found.arithmetic.outside / found.arithmetic.total)
+    assert "under this call" in net.cure and "autograd.Function" in head.cure
+    file, line = head.source.rsplit(":", 1)
+    assert ".item()" in linecache.getline(file, int(line))
+    assert str(found).index(net.cure) < str(found).index(head.cure) < str(found).index("ORT nodes")

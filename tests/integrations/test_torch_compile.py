@@ -98,6 +98,8 @@ def test_what_is_put_around_the_wrappers_forward_stays():
     for model in (pair.ort, pair.eager):
         model.forward = functools.wraps(model.forward)(lambda x, forward=model.forward: forward(x) * 2)
     pair.check()
+    pair.check(torch.randn(6, 4))
+    assert pair.report.exports == 1 and pair.report.arithmetic.on_ort > 0
 
 
 def test_a_copy_trains_on_ort_too():
@@ -131,7 +133,40 @@ def test_blocks_that_are_compiled_one_by_one_share_a_graph():
     blocks = (nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(4))
     pair = Pair(nn.Sequential(*blocks), lambda model: nn.Sequential(*(torch.compile(x, backend="ort") for x in model)))
     pair.check(torch.randn(5, 4, requires_grad=True))
-    assert (pair.report.exports, pair.report.ort_calls) == (1, 8)
+    pair.check(torch.randn(6, 4, requires_grad=True))
+    assert (pair.report.exports, pair.report.ort_calls) == (1, 16)
+    assert pair.report.arithmetic.on_ort == pair.report.arithmetic.total > 0
+
+
+def test_blocks_with_graph_breaks_stay_on_ort():
+    torch.compiler.reset()
+    pair = Pair(nn.Sequential(Looping(), Looping()), lambda model: nn.Sequential(*map(compiled, model)))
+    for _ in range(2):
+        pair.check()
+    assert products_in_torch(lambda: step(pair.ort, torch.randn(5, 4))) == 0
+
+
+def test_a_model_that_is_held_by_its_loss():
+    pair = Pair(Looping(), lambda model: nn.Sequential(compiled(model)))
+    pair.check()
+    assert products_in_torch(lambda: step(pair.ort, torch.randn(5, 4))) == 0
+
+
+def compiled_in_place(model):
+    torch.compiler.reset()
+    model.compile(backend="ort")
+    return model
+
+
+def test_a_module_that_is_compiled_in_place_is_captured_once_one_graph_does_not_serve():
+    whole = Pair(Net(), compiled_in_place)
+    for _ in range(2):
+        whole.check()
+    assert whole.report.exports == 1
+    broken = Pair(nn.Sequential(Net(), nn.Linear(3, 4), Looping()), compiled_in_place)
+    for _ in range(2):
+        broken.check()
+    assert products_in_torch(lambda: step(broken.ort, torch.randn(5, 4))) == 0
 
 
 @pytest.mark.parametrize("regional", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -7,8 +7,10 @@ import torch
 from ort_strategy.backends.cpu.symbolics import tuned
 from ort_strategy.ops import Builder, Tensor
 
+aten = torch.ops.aten
 
-@tuned(torch.ops.aten._grouped_mm.default)
+
+@tuned(aten._grouped_mm.default)
 def grouped_mm(g: Builder, a: Tensor, b: Tensor, ends: Tensor | None, bias: Tensor | None, dtype: Any) -> Any:
     if a.dtype != torch.float32 or ends is None or bias is not None or a.rank != 2:
         return NotImplemented

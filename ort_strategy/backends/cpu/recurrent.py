@@ -15,6 +15,8 @@ from ort_strategy.ops.backend import Backend, Substitute
 from ort_strategy.ops.recurrence import RECURRENCE, RECURRENCE_GRADIENT, RECURRENT_LAYERS
 from ort_strategy.options import Options
 
+aten = torch.ops.aten
+
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
@@ -38,23 +40,23 @@ def _layers(
 ) -> tuple[Tensor, ...]:
     cell, is_packed = op.overloadpacket.__name__, op is op.overloadpacket.data
     # A packed call has the batch sizes first, and no `batch_first` at the end.
-    batch_sizes, state, weights, has_bias, layers, p, training, bidirectional, batch_first = (
-        (*arguments, False) if is_packed else (None, *arguments)
-    )
+    given: Any = (*arguments, False) if is_packed else (None, *arguments)
+    batch_sizes, state, weights, has_bias, layers, p, training, bidirectional, batch_first = given
     states, directions, each = state if cell == "lstm" else [state], 1 + bidirectional, 4 if has_bias else 2
     is_float32 = all(t.dtype is torch.float32 and t.is_cpu for t in (x, *states, *weights))
     has_projections = len(weights) != layers * directions * each
     steps = x.transpose(0, 1) if batch_first else x
     fits = x.dim() == (2 if is_packed else 3) and (is_packed or states[0].shape[1] == steps.shape[1])
     if not is_float32 or torch.is_autocast_enabled("cpu") or has_projections or not fits or x.numel() == 0:
-        return original(x, *arguments)  # type: ignore[no-any-return]
+        return original(x, *arguments)
 
     rows, finals = steps.flatten(0, -2), []
     for layer in range(layers):
         rows, outputs = torch.dropout(rows, p, True) if layer and p and training else rows, []
         for direction in range(directions):
             index = layer * directions + direction
-            input_weight, weight, input_bias, bias, *_ = *weights[index * each : (index + 1) * each], None, None
+            input_weight, weight, *biases = weights[index * each : (index + 1) * each]
+            input_bias, bias = biases or (None, None)
             terms, initial = F.linear(rows, input_weight, input_bias), torch.stack([part[index] for part in states])
             settings = {"cell": cell, "reverse": bool(direction)}
             output, final = _Recurrence.apply(settings, terms, initial, weight, bias, batch_sizes)
@@ -62,7 +64,7 @@ def _layers(
             finals.append(final)
         rows = torch.cat(outputs, 1) if bidirectional else outputs[0]
     # Eager's results are no views, so they may be changed in place.
-    steps = torch.ops.aten._unsafe_view(rows, [*steps.shape[:-1], rows.shape[1]])
+    steps = aten._unsafe_view(rows, [*steps.shape[:-1], rows.shape[1]])
     return steps.transpose(0, 1) if batch_first else steps, *_stacked(finals)
 
 

@@ -41,8 +41,8 @@ def test_torchs_own_operator():
 
 
 def test_a_mixture_of_experts(experts):
-    sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=48, num_attention_heads=2, num_key_value_heads=2)
-    config = transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=4, use_cache=False, **sizes)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(num_hidden_layers=1, num_attention_heads=2, use_cache=False, **sizes)
     pair, tokens = Pair(transformers.MixtralForCausalLM(config), strict=True), torch.randint(64, (4, 12))
     pair.check(tokens, labels=tokens)
     assert products_in_torch(lambda: step(pair.ort, tokens, labels=tokens)) == 0
