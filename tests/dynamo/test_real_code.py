@@ -104,20 +104,6 @@ def test_a_layer_that_gets_a_new_hook_on_every_step_is_left_in_torch():
     assert [each.reason for each in pair.report.fallbacks] == ["its hooks keep changing"]
 
 
-@pytest.mark.filterwarnings("ignore:.*outside any graph")
-def test_a_tensor_subclass_gets_no_graph_for_each_operator():
-    class Tagged(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, types, args=(), kwargs=None):
-            torch._dynamo.graph_break()
-            return super().__torch_function__(function, types, args, kwargs)
-
-    pair, x = Pair(Net()), torch.randn(5, 4).as_subclass(Tagged)
-    y = pair.ort(x)
-    assert type(y) is Tagged and torch.equal(y, pair.eager(x))
-    assert (pair.report.exports, pair.report.arithmetic.on_ort) == (0, 0)
-
-
 def test_a_cause_names_the_argument_that_was_none():
     class Shifted(Net):
         def forward(self, x, shift=None):

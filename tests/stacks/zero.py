@@ -2,11 +2,10 @@
 
 import os
 import sys
-from unittest import mock
 
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DeepSpeedPlugin
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning_kit import Classifier, assert_on_ort, assert_same_change, loader, seeded, trainer, weights
@@ -21,21 +20,20 @@ class OnCpu(DeepSpeedStrategy):
 
     setup_environment = DDPStrategy.setup_environment
 
-    def _initialize_deepspeed_train(self, model):
-        index = type("Device", (), {"index": 0})
-        with mock.patch.object(OnCpu, "root_device", index, create=True):
-            super()._initialize_deepspeed_train(model)
-
 
 def lightning(stage, on_ort):
     model = seeded(Classifier)
-    start, strategy = weights(model), OnCpu(stage=stage, process_group_backend="gloo")
+    start, strategy = (
+        weights(model),
+        OnCpu(stage=stage, process_group_backend="gloo", parallel_devices=[torch.device("cpu", i) for i in range(2)]),
+    )
     trainer(strategy, devices=2, callbacks=[ORTCallback({"strict": True})] * on_ort, max_epochs=2).fit(model, loader())
     return model, start
 
 
 def accelerate(stage, on_ort):
     """Checkpointed layers behind frozen embeddings are what Dynamo's own settings would leave in torch."""
+    PartialState(cpu=True)  # Or else it finds no GPU, and takes itself for the only rank.
     AcceleratorState._reset_state()
     plugin = DeepSpeedPlugin(zero_stage=stage, gradient_accumulation_steps=2, gradient_clipping=1.0)
     plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = 4
