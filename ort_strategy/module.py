@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any, SupportsIndex
 
 import torch
@@ -28,7 +30,6 @@ _OWN = _CALL_STATE | {
     "forward",
     "_ort_settings",
     "_ort_capture",
-    "_ort_forward",
     "_compiled_call_impl",
 }
 
@@ -43,6 +44,8 @@ _DELEGATED = (
     *("add_module", "register_module", "register_parameter", "register_buffer"),
     *("get_submodule", "set_submodule", "get_parameter", "get_buffer"),
 )
+
+_CAPTURED_FORWARDS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 class ORTModule(nn.Module):
@@ -87,9 +90,9 @@ class ORTModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state.pop("registrations", None)
         options, debug = state["_ort_settings"]
-        capture = Capture(state["module"], options, statistics_of(self), debug)
+        capture = Capture.of(state["module"], options, statistics_of(self), debug)
         forward = _with_signature_of(state["module"], capture)
-        vars(self).update(state, _ort_capture=capture, _ort_forward=forward, forward=forward)
+        vars(self).update(state, _ort_capture=capture, forward=forward)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -98,18 +101,6 @@ class ORTModule(nn.Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return object.__new__, (type(self),), self.__getstate__()
-
-    @untraced
-    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(nn.Module._call_impl, self)
-        if not torch.compiler.is_dynamo_compiling() and self._has_another_forward():
-            call = self._ort_capture.around(call)
-        return call(*args, **kwargs)
-
-    @untraced
-    def _has_another_forward(self) -> bool:
-        """A trainer may set one that calls the model's parts."""
-        return self.forward is not self._ort_forward and inspect.unwrap(self.forward) is not self._ort_forward
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
@@ -122,6 +113,8 @@ class ORTModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "module":
             raise AttributeError("The module of an ORTModule cannot be replaced. Wrap the new one instead.")
+        if name == "forward":
+            value = _captured_forward(self, value)
         if name in _OWN or name.startswith("__"):
             object.__setattr__(self, name, value)
         else:
@@ -173,7 +166,33 @@ def _with_signature_of(module: nn.Module, capture: Capture) -> Callable[..., Any
     # Not functools.wraps: callers that unwrap `forward` would reach the plain module.
     forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
     forward.__doc__ = module.forward.__doc__
+    _CAPTURED_FORWARDS.add(forward)
     return forward
+
+
+def _captured_forward(wrapper: ORTModule, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A trainer may set a `forward` of its own, which calls the model's parts, or put autocast around ours."""
+
+    def is_ours(function: Any) -> bool:
+        return (
+            isinstance(function := getattr(function, "__func__", function), FunctionType)
+            and function in _CAPTURED_FORWARDS
+        )
+
+    if is_ours(inspect.unwrap(forward, stop=is_ours)):
+        return forward
+    is_bound = isinstance(forward, MethodType) and forward.__self__ is wrapper
+    function = forward.__func__ if is_bound else forward  # type: ignore[attr-defined]
+    target = MethodType(function, wrapper.module) if is_bound else function
+    capture = Capture(target, wrapper._ort_capture.tracer)
+
+    @functools.wraps(function)
+    @untraced
+    def captured(*args: Any, **kwargs: Any) -> Any:
+        return capture(*args[is_bound:], **kwargs)
+
+    _CAPTURED_FORWARDS.add(captured)
+    return MethodType(captured, wrapper) if is_bound else captured
 
 
 def _warn_of_collision(module: nn.Module) -> None:

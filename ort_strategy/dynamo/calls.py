@@ -23,7 +23,7 @@ from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.sampling import Sampler
 from ort_strategy.options import EVERYTHING, Options
 from ort_strategy.torch_compat.modules import uncompiled
-from ort_strategy.torch_compat.private import callback_from_stance, set_eval_frame
+from ort_strategy.torch_compat.private import callback_from_stance, next_sequence_number, set_eval_frame
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -38,7 +38,7 @@ class Tracer:
         self.statistics = statistics
         self.model = Model(root, options.exclude, statistics)
         self._converter = FrameConverter(self.model, options, debug or DebugOptions(), statistics)
-        self._sampler = Sampler(statistics, options.strict, debug or DebugOptions())
+        self.sampler = Sampler(statistics, options.strict, debug or DebugOptions())
         self._all_excluded = EVERYTHING in options.exclude
         if self._all_excluded:
             self.model.find_exclusions()
@@ -55,8 +55,8 @@ class Tracer:
             if not outermost:
                 with contextlib.nullcontext() if active_sample.get() is None else in_call(name_of(target)):
                     return self._dispatch(target, args, kwargs)
-            if self._sampler.is_due(target) and not modes.reason_for_torch(kwargs):
-                return self._sampler.sample(target, functools.partial(self._call_outermost, target, args, kwargs))
+            if self.sampler.is_due(target) and not modes.reason_for_torch(kwargs):
+                return self.sampler.sample(target, functools.partial(self._call_outermost, target, args, kwargs))
             return self._call_outermost(target, args, kwargs)
         finally:
             if inner_token:
@@ -67,11 +67,14 @@ class Tracer:
             set_eval_frame(outer_callback)
 
     def _call_outermost(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
+        first_node = next_sequence_number()
         try:
             result = self._dispatch(target, args, kwargs)
         except BaseException:
             self._converter.pending_breaks.forget()
             raise
+        if self.sampler.calls is not None and (nodes := range(first_node, next_sequence_number())):
+            self.sampler.calls.append(nodes)
         self._converter.pending_breaks.confirm()
         return result
 
@@ -98,20 +101,20 @@ class Tracer:
 
 
 class Capture:
-    """A callable that runs a module or a function on ONNX Runtime, and charges `statistics` for it."""
+    """A callable that runs a module or a function on ONNX Runtime."""
 
-    def __init__(
-        self,
-        target: Callable[..., Any],
-        options: Options,
-        statistics: Statistics,
-        debug: DebugOptions | None = None,
-        tracer: Tracer | None = None,
-    ) -> None:
+    def __init__(self, target: Callable[..., Any], tracer: Tracer) -> None:
         self.target = uncompiled(target) if isinstance(target, nn.Module) else target
-        root = self.target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
-        self.tracer = tracer or Tracer(root if isinstance(root, nn.Module) else None, options, statistics, debug)
-        self.tracer.model.check_exclusions()
+        self.tracer = tracer
+
+    @classmethod
+    def of(
+        cls, module: nn.Module, options: Options, statistics: Statistics, debug: DebugOptions | None = None
+    ) -> "Capture":
+        """With graphs of its own."""
+        tracer = Tracer(uncompiled(module), options, statistics, debug)
+        tracer.model.check_exclusions()
+        return cls(module, tracer)
 
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,17 @@ def is_entry(code: types.CodeType) -> bool:
     return code.co_filename == __file__ and code.co_name in (_call_module.__name__, _call_function.__name__)
 
 
+def target_of(entry_frame: Any) -> Any:
+    return entry_frame.f_locals[entry_frame.f_code.co_varnames[0]]
+
+
+def called_module(entry_frame: Any) -> nn.Module | None:
+    """The target, or the module whose method it is."""
+    target = target_of(entry_frame)
+    module = target.__self__ if isinstance(target, types.MethodType) else target
+    return module if isinstance(module, nn.Module) else None
+
+
 def name_of(target: object) -> str:
     """Of a module or a function that is called."""
     name = type(target).__name__
@@ -41,4 +52,4 @@ def innermost_call(frame: Any) -> str:
     caller: Any = sys._getframe()
     while frame and not is_entry(frame.f_code):
         frame = caller = caller.f_back
-    return name_of(frame.f_locals[frame.f_code.co_varnames[0]]) if frame else ""
+    return name_of(target_of(frame)) if frame else ""

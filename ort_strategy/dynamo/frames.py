@@ -28,7 +28,7 @@ from ort_strategy.diagnostics.statistics import Fallback, Remark, Statistics
 from ort_strategy.dynamo import cache_entries, causes, skip_rules
 from ort_strategy.dynamo.call_hooks import is_inner_call
 from ort_strategy.dynamo.causes import Cause
-from ort_strategy.dynamo.entry_frames import innermost_call, is_entry, name_of, new_entry
+from ort_strategy.dynamo.entry_frames import called_module, innermost_call, is_entry, name_of, new_entry, target_of
 from ort_strategy.dynamo.exporting import Exporter, FrameBackend
 from ort_strategy.dynamo.graph_breaks import PendingBreaks
 from ort_strategy.dynamo.model import Model
@@ -215,7 +215,10 @@ class FrameConverter:
                 self._stateful.hidden_from_dynamo(),
                 skip_rules.bookkeeping_hidden_from_dynamo(),
                 dynamo_settings(
-                    history.seen_sizes, self._model.root, owner if whole_call else None, unbroken=whole_call
+                    history.seen_sizes,
+                    self._model.root,
+                    called_module(frame) if whole_call else None,
+                    unbroken=whole_call,
                 ),
                 symbolic_sizes(scope, self._model.root, resumed=code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)),
             ):
@@ -289,7 +292,7 @@ def _raise(error: Exception) -> NoReturn:
 def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
     code = frame.f_code
     if is_entry(code):
-        target = frame.f_locals[code.co_varnames[0]]
+        target = target_of(frame)
         function = type(target).forward if isinstance(target, nn.Module) else target
         name = name_of(target)
         code = getattr(function, "__code__", code)

@@ -9,6 +9,8 @@ import torch
 
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics import arithmetic
+from ort_strategy.diagnostics.arithmetic import Sample
+from ort_strategy.diagnostics.history import between_calls
 from ort_strategy.diagnostics.places import costly_places
 from ort_strategy.diagnostics.statistics import Statistics
 from ort_strategy.dynamo.entry_frames import name_of
@@ -17,6 +19,7 @@ from ort_strategy.torch_compat.private import current_graph_task_id
 
 _REFUSED_SHARE = 0.1
 _WARNED_SHARE = 0.5
+_SAMPLED_LOSSES = 2
 
 
 class Sampler:
@@ -24,6 +27,21 @@ class Sampler:
         self._statistics, self._strict, self._debug = statistics, strict, debug
         self._sampled_at: dict[Hashable, int] = {}
         self._has_warned = False
+        self._losses = 0
+        self.calls: list[range] | None = None
+        """The autograd nodes of each outermost call, while losses are awaited."""
+
+    def await_losses(self) -> None:
+        """For a framework that shows the loss of each step."""
+        if not self._losses and self.calls is None:
+            self.calls = []
+
+    def sample_loss(self, loss: torch.Tensor) -> None:
+        if self.calls is not None:
+            self._statistics.add_sample((id(self), True), Sample(outside=between_calls(loss, self.calls)))
+            self._losses += 1
+            self.calls = self.calls if self._losses < _SAMPLED_LOSSES else None
+            self._judge(is_settled=self.calls is None)
 
     def is_due(self, target: Callable[..., Any]) -> bool:
         """Checkpointing calls modules again in backward, and that is no new work of the step."""

@@ -24,6 +24,7 @@ from ort_strategy.torch_compat.patches.fixes import (
     functions_allowed_in_config,
     functions_may_return_none,
     lstms_of_any_length,
+    triton_kernels_between_graphs,
     tuples_keep_their_items,
 )
 from ort_strategy.torch_compat.patches.side_effects import checkpoints_may_lend_attributes
@@ -89,6 +90,7 @@ def dynamo_settings(
             overriding({op: functools.partial(_recurrent_layer, op) for op in RECURRENT_LAYERS}),
             chunk_loops_of_any_length(),
             results_written_to_slices(),
+            triton_kernels_between_graphs(),
             quick_tracing(),
             sizes_read_directly(),
         ):

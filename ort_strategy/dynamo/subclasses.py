@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ort_strategy.diagnostics.arithmetic import not_sampled
+from ort_strategy.diagnostics.history import nodes_under
 from ort_strategy.torch_compat.private import DisableTorchFunctionSubclass, pytree
 
 Function = Callable[..., Any]
@@ -113,9 +114,4 @@ def _is_equal(a: Any, b: Any) -> bool:
 
 def _history(x: Tensor) -> Counter[str]:
     """Its operators, less the changes of class. A custom gradient shows here, as does a factor that is 1 for now."""
-    seen, pending = set(), [x.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    return Counter(node.name() for node in seen if not node.name().startswith("Alias"))
+    return Counter(node.name() for node in nodes_under(x) if not node.name().startswith("Alias"))

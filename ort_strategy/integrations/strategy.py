@@ -48,9 +48,10 @@ class ORTStrategy(DeferredStrategy, Strategy):
         with self.wrapping.step(training=True):
             return super().training_step(*args, **kwargs)
 
-    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.wrapping.note_loss(closure_loss)
         with self.wrapping.step():
-            return super().backward(*args, **kwargs)
+            return super().backward(closure_loss, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.wrapping.step():

@@ -65,7 +65,7 @@ def _take_over_unless_whole(options: Any) -> None:
     is_outermost = frame.owner in (module, None) and all(is_library(x.f_code.co_filename) for x in inner_frames)
     is_whole = is_outermost and frame.graph_break is None and frame.cause is FIRST_CALL
     if not is_whole and backend_of(context)[0] is ort and not isinstance(module._compiled_call_impl, Capture):
-        module._compiled_call_impl = Capture(module, as_options(options), statistics_of(module))
+        module._compiled_call_impl = Capture.of(module, as_options(options), statistics_of(module))
 
 
 def _forward_for(wrapper: nn.Module, context: Any) -> Forward | None:
@@ -92,7 +92,8 @@ def _capture(wrapper: nn.Module, given_options: Any) -> Forward:
         # A trainer evaluates the model that it was given, and may call its parts, bypassing the wrapper.
         CapturedTree(module, options, leave_out=is_metric)
         return outer.__call__
-    capture = Capture(module, options, statistics_of(module), tracer=_tracer_of_blocks(wrapper, options))
+    shared = _tracer_of_blocks(wrapper, options)
+    capture = Capture(module, shared) if shared else Capture.of(module, options, statistics_of(module))
     return capture if module is outer else capture.around(outer.__call__)
 
 

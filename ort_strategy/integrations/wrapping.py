@@ -9,7 +9,7 @@ from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ort_strategy.diagnostics.progress import announce_exports
 from ort_strategy.diagnostics.statistics import statistics_of
@@ -55,7 +55,12 @@ class Wrapping:
         _drop_torch_compile(module)
         keep_bookkeeping_in_python()
         self._tree = self._capture(options)
+        self._tree.tracer.sampler.await_losses()
         announce_exports(statistics_of(module), module.print)
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Before backward."""
+        self._tree.tracer.sampler.sample_loss(loss)
 
     def begin_step(self, training: bool = False) -> None:
         self.end_step()

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from ort_strategy.torch_compat.private import (
     FrameAction,
     FrameExecStrategy,
     OutputGraph,
     Source,
+    exc,
     set_code_exec_strategy,
 )
 
@@ -38,3 +39,8 @@ def keep_untraced(function: F) -> F:
     """Keep the frame hook off `function` and all that it calls."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
+
+
+def break_graph(reason: str) -> NoReturn:
+    """While tracing."""
+    exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])

@@ -88,6 +88,7 @@ from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _current_graph_task_id as current_graph_task_id
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
+from torch._C._autograd import _get_sequence_nr as next_sequence_number
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensors_hooks
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._functorch.utils import unwrap_dead_wrappers

@@ -184,6 +184,7 @@ def test_a_trainer_sees_the_class_inside_an_ortmodule_and_may_replace_its_forwar
     pair = Pair(Net())
     assert isinstance(pair.ort, Net) and isinstance(pair.ort, ORTModule) and type(pair.ort) is ORTModule
     for model in (pair.ort, pair.eager):
-        model.forward = types.MethodType(lambda self, x: self.last(self.first(x)), model)
+        model.forward = types.MethodType(lambda self, x: self.first(x) @ self.last.weight.T, model)
     pair.check()
     assert products_in_torch(lambda: pair.ort(torch.randn(5, 4))) == 0
+    assert products_in_torch(lambda: pair.ort.forward(torch.randn(5, 4))) == 0

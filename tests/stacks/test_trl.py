@@ -3,6 +3,7 @@
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from capture_kit import products_in_torch
 from lightning_kit import assert_same_change, seeded, weights
 from tiny_language_models import tiny_model
 
@@ -49,5 +50,11 @@ def test_sft(way, lora, tmp_path, monkeypatch):
     assert_same_change(start, weights(eager), weights(model))
     found = report(model)
     assert found.arithmetic.on_ort >= 0.9 * found.arithmetic.total > 0 and found.exports <= 2, str(found)
+    tokens = torch.randint(2, 50, (4, 9))
+    steps = [
+        products_in_torch(lambda: model(input_ids=tokens, labels=tokens, fused_lm_head=True).loss.backward())
+        for _ in range(2)
+    ]
+    assert steps[1] == 0  # The first shows tracing too.
     expected, actual = (load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("eager", "ort"))
     torch.testing.assert_close(actual, expected)

@@ -9,6 +9,7 @@ import torch
 from torch._decomp.decompositions import _rnn_helper
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 
+from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import Patch, first_of, optional
 
 
@@ -73,6 +74,14 @@ def functions_may_return_none() -> Patch:
     """If a custom backward reads a stride, Dynamo makes its gradients contiguous, and fails on those that are None."""
     name = "torch._dynamo._trace_wrapped_higher_order_op.autograd_function_backward_rewritten"
     return patch(name, _with_contiguous_gradients)
+
+
+@optional
+def triton_kernels_between_graphs() -> Patch:
+    """Inside a pure graph, such a kernel would get a copy of each tensor that it writes to."""
+    from torch._dynamo.variables.functions import TritonKernelVariable
+
+    return patch.object(TritonKernelVariable, "call_function", lambda *_: break_graph("A Triton kernel"))
 
 
 @optional

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
-from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import BuiltinVariable, TensorVariable, builder
+
+from ort_strategy.torch_compat.dynamo import break_graph
 
 
 @contextlib.contextmanager
@@ -39,5 +40,4 @@ def traced_as_plain(classes: Collection[type]) -> Iterator[None]:
 
 
 def _refuse(question: str) -> NoReturn:
-    title = f"{question} of what may be a tensor subclass"
-    unimplemented(gb_type=title, context="", explanation=title, hints=[])
+    break_graph(f"{question} of what may be a tensor subclass")

@@ -1,0 +1,54 @@
+"""Finds the arithmetic that a step does between the calls of its modules, in the autograd history of its loss."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ort_strategy.diagnostics.arithmetic import Uncaptured, operations
+
+STEP = "the code between the calls of modules"
+
+# The operator of each kind of node, and the position of its left operand.
+_PRODUCTS = {"Mm": ("mm", 0), "Bmm": ("bmm", 0), "Addmm": ("addmm", 1), "Baddbmm": ("baddbmm", 1)}
+
+
+def between_calls(loss: Tensor, calls: Sequence[range]) -> Counter[Uncaptured]:
+    """`calls` has the sequence numbers of the nodes that were made inside each. Work with no gradient leaves none."""
+    counts = Counter[Uncaptured]()
+    for node in nodes_under(loss):
+        op, count = _arithmetic(node)
+        if count and not any(node._sequence_nr() in call for call in calls):
+            counts[Uncaptured(f"aten::{op}", STEP, on_purpose=False)] += count
+    return counts
+
+
+def nodes_under(x: Tensor) -> Iterator[Any]:
+    seen, pending = set(), [x.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
+def _arithmetic(node: Any) -> tuple[str, int]:
+    """Forward's and backward's. Only the shapes of operands that need a gradient are known."""
+    kind = node.name().partition("Backward")[0]
+    if kind not in _PRODUCTS and not kind.startswith(("Convolution", "ScaledDotProduct")):
+        return kind, 0
+    result = node._input_metadata[0].shape
+    shapes = [earlier and earlier._input_metadata[index].shape for earlier, index in node.next_functions]
+    if kind in _PRODUCTS:
+        op, first = _PRODUCTS[kind]
+        left, right = shapes[first : first + 2]
+        depth = left[-1] if left else right[-2] if right else 0
+        return op, 2 * math.prod(result) * depth * (1 + bool(left) + bool(right))
+    if kind == "Convolution":
+        x, filters = shapes[:2]
+        return "convolution", operations("convolution", [x or result, filters], result) * (
+            2 + bool(x)
+        ) if filters else 0
+    return "attention", 3 * operations("attention", shapes) if all(shapes[:3]) else 0
