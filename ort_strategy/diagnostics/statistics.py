@@ -54,7 +54,7 @@ class Statistics:
     graph_breaks: list[Remark] = field(default_factory=list)
     limits_reached: list[Remark] = field(default_factory=list)
     interruptions: dict[str, list[Remark]] = field(default_factory=dict)
-    """Both of the above, by the innermost module or captured function that they happened in."""
+    """Those, and failures to trace, by the innermost module or captured function that they happened in."""
     left_in_torch: list[Fallback] = field(default_factory=list)
     """Whole calls that never became a graph."""
     samples: dict[tuple[int, bool], Sample] = field(default_factory=dict)
@@ -73,11 +73,15 @@ class Statistics:
     def add_graph_break(self, remark: Remark, call: str = "") -> None:
         for statistics in self._lineage():
             _add(statistics.graph_breaks, remark)
-            _add(statistics.interruptions.setdefault(call, []), remark)
+        self.add_interruption(remark, call)
 
     def add_limit_reached(self, remark: Remark, call: str = "") -> None:
         for statistics in self._lineage():
             _add(statistics.limits_reached, remark)
+        self.add_interruption(remark, call)
+
+    def add_interruption(self, remark: Remark, call: str) -> None:
+        for statistics in self._lineage():
             _add(statistics.interruptions.setdefault(call, []), remark)
 
     def add_left_in_torch(self, fallback: Fallback) -> None:

@@ -79,6 +79,7 @@ def explain(failure: str, frame_locals: Mapping[str, Any], stack: Sequence[Frame
 
 
 def _in_users_names(check: str, frame_locals: Mapping[str, Any]) -> str:
+    check = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", check)
     check = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", check)
     check = re.sub(r"\._compiled_call_impl\.module\b", "", check)
     check = re.sub(r"\b(?:kwargs|G)\['([^']+)'\]", r"\1", check)

@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import ort_strategy
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
+from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.arithmetic import not_sampled
 from ort_strategy.diagnostics.statistics import Fallback, Remark, Statistics
 from ort_strategy.dynamo import cache_entries, causes, skip_rules
@@ -268,7 +269,7 @@ class FrameConverter:
             return _NOT_NOW
         self._model.capture_parts()
         fallback = Fallback(region.name, f"Dynamo failed to trace it: {remark.reason}", remark.source or region.source)
-        self.pending_breaks.add(record=functools.partial(self._report_failure, fallback), undo=region.resume)
+        self.pending_breaks.add(record=functools.partial(self._report_failure, region, fallback), undo=region.resume)
         return _NOT_NOW_NOR_BELOW
 
     def _note_break(self, region: Region, remark: Remark, undo: Callable[[], None]) -> None:
@@ -276,7 +277,8 @@ class FrameConverter:
         record = functools.partial(self._statistics.add_graph_break, remark, region.call)
         self.pending_breaks.add(record=record, undo=undo)
 
-    def _report_failure(self, fallback: Fallback) -> None:
+    def _report_failure(self, region: Region, fallback: Fallback) -> None:
+        self._statistics.add_interruption(Remark(fallback.reason, fallback.source, cures.OTHERWISE), region.call)
         self._statistics.add_left_in_torch(fallback)
         message = f"{fallback.op} ({fallback.source}) runs in torch. {fallback.reason}"
         if self._strict:

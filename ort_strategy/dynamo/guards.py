@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from ort_strategy.dynamo.checkpointing_hooks import has_no_others
 from ort_strategy.ops import bridges, registry
 from ort_strategy.options import SkipCheck
 from ort_strategy.torch_compat.dynamo import source_value
@@ -26,6 +27,7 @@ from ort_strategy.torch_compat.private import (
     OutputGraph,
     Source,
     cache_entry_list,
+    dynamo_config,
 )
 
 REGISTRATION = "a symbolic, gradient or bridge was registered"
@@ -44,7 +46,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
     adjusted = [
         dataclasses.replace(guard, create_fn=replacements[guard.create_fn], _hash=None)
         if guard.create_fn in replacements
-        else _past_problem_type(guard, output)
+        else _past_needless_hooks(_past_problem_type(guard, output), output)
         for guard in guards
     ]
     if SkipCheck.BUILD_GRADIENT in skip_check:
@@ -85,6 +87,21 @@ def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:
         builder.get_guard_manager(guard).add_lambda_guard(lambda value: value in (None, settled), [text], None)
 
     return dataclasses.replace(guard, create_fn=unset_or_settled, _hash=None)
+
+
+def _past_needless_hooks(guard: Guard, output: OutputGraph) -> Guard:
+    """If tracing has passed over all the hooks of a table, any number of their like may join them."""
+    source: Any = guard.originating_source
+    while source is not None and getattr(source, "member", None) != "_forward_hooks":
+        source = getattr(source, "base", None)
+    table = source and source_value(output, source)
+    is_passed_over = table and has_no_others(table) and dynamo_config.ignore_logging_functions >= set(table.values())
+    return source.base.make_guard(_guard_no_other_hooks) if is_passed_over else guard
+
+
+def _guard_no_other_hooks(builder: GuardBuilder, guard: Guard) -> None:
+    text = f"{guard.name}._forward_hooks is as before"
+    builder.get_guard_manager(guard).add_lambda_guard(lambda module: has_no_others(module._forward_hooks), [text], None)
 
 
 def _count_against_owner(builder: GuardBuilder, guard: Guard) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,10 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ort_strategy.backends import backend_for
+from ort_strategy.dynamo.checkpointing_hooks import needless_hooks
 from ort_strategy.ops.recurrence import RECURRENT_LAYERS
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.guards import GUARD_SETTINGS
-from ort_strategy.torch_compat.modules import hook_tables
 from ort_strategy.torch_compat.operators import overriding
 from ort_strategy.torch_compat.patches.chunks import chunk_loops_of_any_length, results_written_to_slices
 from ort_strategy.torch_compat.patches.fixes import (
@@ -47,8 +46,6 @@ _SETTINGS = {
     **GUARD_SETTINGS,
 }
 
-_REQUIRES_GRAD_HOOK = re.compile(r"(transformers|peft)\..*\.make_inputs_require_grads?")
-
 
 class SeenSizes(defaultdict[pgo.CodeId, pgo.CodeState]):
     """The sizes and numbers that Dynamo has seen, from which it learns which of them vary.
@@ -71,7 +68,7 @@ def dynamo_settings(
         whole_module: The module whose whole call the frame is, if it is one.
         unbroken: Whether a graph break ends the conversion.
     """
-    ignored = {*dynamo_config.ignore_logging_functions, *_once_only_logging(), *_checkpointing_hooks(whole_module)}
+    ignored = {*dynamo_config.ignore_logging_functions, *_once_only_logging(), *needless_hooks(whole_module)}
     shared_seen_sizes, was_unbroken = pgo._CODE_STATE, get_error_on_graph_break()
     pgo._CODE_STATE = seen_sizes
     set_error_on_graph_break(unbroken)
@@ -117,18 +114,3 @@ def _has_cudnn_rnn(root: nn.Module | None) -> bool:
 def _once_only_logging() -> list[Callable[..., Any]]:
     """The methods that transformers adds to `Logger`. It calls them between a model's head and its loss."""
     return [getattr(logging.Logger, name) for name in ("warning_once", "info_once") if hasattr(logging.Logger, name)]
-
-
-def _checkpointing_hooks(root: nn.Module | None) -> list[Callable[..., Any]]:
-    """The hooks with which transformers and peft make frozen embeddings require a gradient.
-
-    Reentrant checkpointing needs that in eager. Inside one graph it does not, and the hook would break the graph.
-    """
-    if root is None or not any(parameter.requires_grad for parameter in root.parameters()):
-        return []
-    hooks = (hook for table in hook_tables(root) for hook in table.values())
-    return [hook for hook in hooks if _REQUIRES_GRAD_HOOK.fullmatch(_full_name(hook))]
-
-
-def _full_name(function: object) -> str:
-    return f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', '')}"

@@ -68,6 +68,18 @@ def test_checkpointed_layers_behind_frozen_embeddings():
     assert products_in_torch(lambda: step(pair.ort, **batch)) == 0
 
 
+def test_switching_checkpointing_on_in_every_step_costs_no_export_and_other_hooks_still_fire():
+    pair, batch = Pair(tiny_model("llama", use_cache=False).train(), compiled), next(iter(token_batches()))
+    for _ in range(3):
+        for model in pair:
+            model.enable_input_require_grads()
+        pair.check(**batch)
+    assert pair.report.exports == 1
+    for model in pair:
+        model.get_input_embeddings().register_forward_hook(lambda module, inputs, y: 2 * y)
+    pair.check(**batch)
+
+
 def test_numpy_draws_its_own_numbers():
     pair, x = Pair(Net(lambda self, h: h * torch.from_numpy(numpy.random.rand(8)).float()), compiled), torch.ones(5, 4)
     results = []
