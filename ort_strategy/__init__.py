@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ort_strategy.debug import DebugOptions as DebugOptions
     from ort_strategy.debug import LogLevel as LogLevel
     from ort_strategy.diagnostics.report import report as report
+    from ort_strategy.errors import ORTWarning as ORTWarning
     from ort_strategy.errors import UnsupportedError as UnsupportedError
     from ort_strategy.integrations.fabric import ORTFabricStrategy as ORTFabricStrategy
     from ort_strategy.integrations.strategy import ORTStrategy as ORTStrategy
@@ -27,6 +28,7 @@ _HOMES = {
     "ORTFabricStrategy": "integrations.fabric",
     "ORTModule": "module",
     "ORTStrategy": "integrations.strategy",
+    "ORTWarning": "errors",
     "Options": "options",
     "SkipCheck": "options",
     "UnsupportedError": "errors",

@@ -6,12 +6,14 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ort_strategy import words
 from ort_strategy.errors import ORTWarning
 
 logger = logging.getLogger("ort_strategy")
+
+_LEVEL_VARIABLE = "ORTMODULE_LOG_LEVEL"
 
 
 class LogLevel(enum.IntEnum):
@@ -25,22 +27,17 @@ class LogLevel(enum.IntEnum):
     FATAL = 5
 
 
-def _default_level() -> LogLevel:
-    variable = "ORTMODULE_LOG_LEVEL"
-    return words.choose(words.variable(variable) or "WARNING", LogLevel.__members__, variable)
-
-
 @dataclass(frozen=True)
 class DebugOptions:
     """What an `ORTModule` says and saves.
 
     Attributes:
-        log_level: By default `ORTMODULE_LOG_LEVEL`, or else `WARNING`.
+        log_level: `ORTMODULE_LOG_LEVEL` overrides it.
         save_onnx: Write the graphs to `Options.save_onnx`, or to the working directory if that is unset.
         onnx_prefix: The start of the files' names.
     """
 
-    log_level: LogLevel = field(default_factory=_default_level)
+    log_level: LogLevel = LogLevel.WARNING
     save_onnx: bool = False
     onnx_prefix: str = ""
 
@@ -50,6 +47,8 @@ class DebugOptions:
         for name, kind in (("log_level", LogLevel), ("save_onnx", bool), ("onnx_prefix", str)):
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} must be a {kind.__name__}, not {getattr(self, name)!r}.")
+        if level := words.variable(_LEVEL_VARIABLE):
+            object.__setattr__(self, "log_level", words.choose(level, LogLevel.__members__, _LEVEL_VARIABLE))
         if any(separator in self.onnx_prefix for separator in "/\\"):
             raise ValueError(f"onnx_prefix starts a file's name and cannot hold a folder: {self.onnx_prefix!r}.")
 

@@ -20,6 +20,7 @@ from ort_strategy.dynamo.call_hooks import untraced
 from ort_strategy.dynamo.calls import Capture
 from ort_strategy.errors import ORTWarning
 from ort_strategy.options import Options, as_options
+from ort_strategy.torch_compat.modules import own_hook_tables
 
 # Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.
 _CALL_STATE = frozenset(name for name in vars(nn.Module()) if "forward" in name or "backward" in name)
@@ -30,6 +31,7 @@ _OWN = _CALL_STATE | {
     "forward",
     "_ort_settings",
     "_ort_capture",
+    "_ort_forward",
     "_compiled_call_impl",
 }
 
@@ -92,7 +94,7 @@ class ORTModule(nn.Module):
         options, debug = state["_ort_settings"]
         capture = Capture.of(state["module"], options, statistics_of(self), debug)
         forward = _with_signature_of(state["module"], capture)
-        vars(self).update(state, _ort_capture=capture, forward=forward)
+        vars(self).update(state, _ort_capture=capture, _ort_forward=forward, forward=forward)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -101,6 +103,18 @@ class ORTModule(nn.Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return object.__new__, (type(self),), self.__getstate__()
+
+    @untraced
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and self._only_passes_on():
+            return self.forward(*args, **kwargs)
+        return nn.Module._call_impl(self, *args, **kwargs)
+
+    @untraced
+    def _only_passes_on(self) -> bool:
+        """Hooks for all modules then fire for the module inside, and must not fire twice."""
+        is_same_call = self.forward is self._ort_forward or inspect.unwrap(self.forward) is self._ort_forward
+        return is_same_call and not any(own_hook_tables(self))
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):

@@ -1,5 +1,6 @@
 """The settings a user can change, and the environment variables that they default from."""
 
+import difflib
 import enum
 import functools
 import math
@@ -37,6 +38,7 @@ _FALLBACK_WORDS = {
     for policy in (
         "DISABLE",
         "FORCE_TORCH_FORWARD",
+        "FORCE_TORCH_BACKWARD",
         "UNSUPPORTED_DEVICE",
         "UNSUPPORTED_DATA",
         "UNSUPPORTED_TORCH_MODEL",
@@ -53,6 +55,8 @@ def _items(value: object) -> list[object]:
 
 
 def _skip_check(value: object, setting: str) -> SkipCheck:
+    if any(str(item).upper() == "SKIP_CHECK_DISABLED" for item in _items(value)):  # It overrode the others.
+        return SkipCheck.NONE
     flags = (
         item if isinstance(item, SkipCheck) else words.choose(str(item), _SKIP_CHECK_WORDS, setting)
         for item in _items(value)
@@ -120,7 +124,12 @@ _ORTMODULE_VARIABLES: dict[str, tuple[str, Reader]] = {
     "save_onnx": ("ORTMODULE_SAVE_ONNX_PATH", _path),
     "cache_dir": ("ORTMODULE_CACHE_DIR", _path),
 }
-_HONOURED = {"ORTMODULE_LOG_LEVEL", *(variable for variable, _ in _ORTMODULE_VARIABLES.values())}
+_HONOURED = {
+    "ORTMODULE_LOG_LEVEL",
+    "ORT_STRATEGY_ISA",
+    *(f"ORT_STRATEGY_{name.upper()}" for name in _READERS),
+    *(variable for variable, _ in _ORTMODULE_VARIABLES.values()),
+}
 
 
 def _from_environment(name: str, default: object) -> Any:
@@ -135,7 +144,9 @@ def _from_environment(name: str, default: object) -> Any:
 
 @functools.cache
 def _warn_once_of(variable: str) -> None:
-    warnings.warn(f"{variable} has no effect in ort-strategy.", ORTWarning, stacklevel=4)
+    nearest = difflib.get_close_matches(variable, _HONOURED, 1, 0.6 if variable.startswith("ORT_STRATEGY_") else 0.9)
+    hint = "".join(f" Did you mean {name}?" for name in nearest)
+    warnings.warn(f"{variable} has no effect in ort-strategy.{hint}", ORTWarning, stacklevel=4)
 
 
 @dataclass(frozen=True)
@@ -177,7 +188,11 @@ class Options:
         if "FORCE_TORCH_FORWARD" in _fallback_policy(words.variable(policy), policy):
             object.__setattr__(self, "exclude", (EVERYTHING,))
         for variable in os.environ:
-            if variable.startswith("ORTMODULE_") and variable not in _HONOURED and words.variable(variable):
+            if (
+                variable.startswith(("ORTMODULE_", "ORT_STRATEGY_"))
+                and variable not in _HONOURED
+                and words.variable(variable)
+            ):
                 _warn_once_of(variable)
 
 

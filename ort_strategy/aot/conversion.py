@@ -18,7 +18,7 @@ from ort_strategy.ir import Graph, Node, Origin, Size, TensorType, Value, map_ar
 from ort_strategy.ir.graph import leaves
 from ort_strategy.ir.types import plain
 from ort_strategy.runtime.sizes import readings, symbols_in
-from ort_strategy.torch_compat.operators import draws_random_numbers, with_defaults
+from ort_strategy.torch_compat.operators import draws_random_numbers, may_raise, with_defaults
 from ort_strategy.torch_compat.private import (
     OperatorBase,
     descriptors,
@@ -47,6 +47,9 @@ def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable
     given = [converted[node] for node in inputs if not isinstance(node.meta.get("desc"), descriptors.TangentAOTInput)]
     known = set(readings(given))
 
+    outputs = list(outputs)
+    live = _ancestors(outputs)
+
     def argument(item: Any) -> Any:
         return (
             converted[item] if isinstance(item, fx.Node) else _describe(item) if isinstance(item, _SYMBOLIC) else item
@@ -58,7 +61,8 @@ def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable
         binds = tuple(symbol for symbol in readings(outputs) if symbol not in known)
         known.update(binds)
         args, kwargs = with_defaults(op, *map_arguments(argument, (tuple(args), node.kwargs)))
-        ordered = ordered or bool(binds) or draws_random_numbers(op, args)
+        is_only_a_check = node not in live and node not in backward and may_raise(op)
+        ordered = ordered or bool(binds) or draws_random_numbers(op, args) or is_only_a_check
         graph.nodes.append(Node(op, args, kwargs, outputs, origin_of(node, op, node in backward), ordered, binds))
         return results
 
@@ -93,6 +97,15 @@ def result_order(function: Callable[[], torch.Tensor]) -> list[int]:
     with disable_proxy_modes_tracing():
         traced = _type_of(function())
     return list(traced.order or range(len(traced.shape)))
+
+
+def _ancestors(outputs: Iterable[Any]) -> set[fx.Node]:
+    found, pending = set(), [item for item in outputs if isinstance(item, fx.Node)]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
 
 
 def _check_symbols(graph: Graph, known: set[sympy.Symbol]) -> None:

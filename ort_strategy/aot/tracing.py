@@ -16,7 +16,12 @@ from ort_strategy.ir import Graph, Signature
 from ort_strategy.torch_compat.aot import prepare_module
 from ort_strategy.torch_compat.floats import tensorify_floats
 from ort_strategy.torch_compat.operators import overriding
-from ort_strategy.torch_compat.patches.operators import MISSING_CHECKS, linalg_errors_kept, mend_logsumexp_dtype
+from ort_strategy.torch_compat.patches.operators import (
+    MISSING_CHECKS,
+    draws_and_checks_kept,
+    linalg_errors_kept,
+    mend_logsumexp_dtype,
+)
 from ort_strategy.torch_compat.patches.speedups import quick_tracing
 from ort_strategy.torch_compat.private import (
     AOTConfig,
@@ -68,6 +73,11 @@ class Convention:
         mutated = [self.metadata.input_info[index] for index in self.metadata.mutated_inp_runtime_indices]
         restrided = [index for index, info in enumerate(mutated) if info.mutates_metadata and not info.mutates_data]
         return restrided + [len(mutated) + index for index in self.metadata.aliased_out_indices]
+
+    def changed_inputs(self, inputs: Sequence[Any]) -> list[int]:
+        """Those whose data changes in place. If they shared memory when they were traced, torch guards on how."""
+        infos = self.metadata.input_info
+        return [i for i, info in enumerate(infos) if info.mutates_data] if len(infos) == len(inputs) else []
 
     def wrap(self, pure: Boxed) -> Callable[..., Any]:
         """A function that behaves as the Dynamo graph does."""
@@ -157,10 +167,11 @@ def _differentiate(
         stack.callback(setattr, shape_env, "settings", shape_env.settings)
         shape_env.settings = replace(shape_env.settings, allow_dynamic_output_shape_ops=True, allow_scalar_outputs=True)
     state = create_aot_state(stack, function, inputs, descriptions, aot_config, fake_mode, shape_env)
-    captured = aot_stage1_graph_capture(state, function)
+    with draws_and_checks_kept():
+        captured = aot_stage1_graph_capture(state, function)
+        tensorify_floats(captured.graph_module)
     if captured.maybe_subclass_meta is not None:
         raise UnsupportedError("it takes or returns a tensor subclass")
-    tensorify_floats(captured.graph_module)
     mend_logsumexp_dtype(captured.graph_module.graph)
     return state, captured
 

@@ -15,6 +15,7 @@ from ort_strategy.aot import tracing
 from ort_strategy.aot.checkpoints import as_in_eager
 from ort_strategy.compiler.cache.description import share_memory
 from ort_strategy.compiler.cache.entry import Entry
+from ort_strategy.compiler.overlap import unless_overlapping
 from ort_strategy.compiler.pipeline import Compiled, Pipeline, decompositions
 from ort_strategy.compiler.saving import IRWriter, save_models
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
@@ -75,12 +76,15 @@ def compile_graph(
             symbols=list(readings(program.forward.inputs).values()),
             aliases=program.convention.aliases,
             inner_uses=inner_uses(program.forward, program.signature),
+            saving=program.backward.saving,
             forward=plans.forward(),
             backward_for=plans.backward_for,
             arithmetic=plans.arithmetic,
             replay=Replay(module, program.signature, program.obstacle_to_replay),
         )
         function = program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
+        if changed := program.convention.changed_inputs(example_inputs):
+            function = unless_overlapping(function, module, example_inputs, changed, export)
         return unwrapping_leftovers(function, example_inputs)
 
 

@@ -4,7 +4,7 @@ import time
 import types
 from collections.abc import Container, Iterable
 
-from ort_strategy.torch_compat.graph_cache import CacheScope, graphs_in
+from ort_strategy.torch_compat.graph_cache import graphs_in
 from ort_strategy.torch_compat.private import (
     CacheEntry,
     CleanupManager,
@@ -13,29 +13,29 @@ from ort_strategy.torch_compat.private import (
 
 
 def cached_graphs(
-    code: types.CodeType, scope: CacheScope, conversions: Container[object] | None = None
+    code: types.CodeType, backend: object, conversions: Container[object] | None = None
 ) -> list[CacheEntry]:
     """The live graphs of `code`, or those that `conversions` made. The most recently used comes first."""
     return [
         entry
-        for entry in graphs_in(code, scope)
+        for entry in graphs_in(code, backend)
         if not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
         and (conversions is None or entry.compile_id in conversions)
     ]
 
 
-def wait_for_graph(code: types.CodeType, scope: CacheScope, conversion: object) -> None:
+def wait_for_graph(code: types.CodeType, backend: object, conversion: object) -> None:
     """The exporting thread files its graph just after it gives up Dynamo's lock. A discarded one never comes."""
     deadline = time.monotonic() + 1
-    while not cached_graphs(code, scope, [conversion]) and time.monotonic() < deadline:
+    while not cached_graphs(code, backend, [conversion]) and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
 def discard_graphs(
-    codes: Iterable[types.CodeType], scope: CacheScope, conversions: Container[object] | None = None
+    codes: Iterable[types.CodeType], backend: object, conversions: Container[object] | None = None
 ) -> None:
     for code in codes:
-        for entry in cached_graphs(code, scope, conversions):
+        for entry in cached_graphs(code, backend, conversions):
             # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.
             CleanupManager.instance._remove_id(id(entry.code))
             assert entry.guard_manager.extra_state is not None

@@ -1,36 +1,28 @@
-"""Selects the scope in which Dynamo looks for graphs and files them.
-
-Dynamo has one such setting for all threads. A call that just put back what it had found would take the scope away from
-a call that began later in another thread, and that one would then leave it set for good.
-"""
+"""Selects the scope in which Dynamo looks for graphs and files them, while any thread is in one of our calls."""
 
 import threading
-from dataclasses import dataclass
 
-from ort_strategy.torch_compat.graph_cache import CacheScope, select_scope
-
-
-@dataclass(eq=False, slots=True)
-class Selection:
-    displaced: CacheScope
+from ort_strategy.torch_compat.graph_cache import OUR_SCOPE, select_scope
 
 
-_selections: list[Selection] = []
-_lock = threading.Lock()
+class _Scope:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._displaced: int | None = None
+
+    def enter(self) -> None:
+        with self._lock:
+            displaced = select_scope(OUR_SCOPE)
+            if not self._calls:
+                self._displaced = displaced
+            self._calls += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._calls -= 1
+            if not self._calls:
+                select_scope(self._displaced)
 
 
-def select(scope: CacheScope) -> Selection:
-    with _lock:
-        _selections.append(selection := Selection(select_scope(scope)))
-    return selection
-
-
-def undo(selection: Selection) -> None:
-    """Selections may be undone in any order. The latest of the others stays in force."""
-    with _lock:
-        position = _selections.index(selection)
-        del _selections[position]
-        if position < len(_selections):
-            _selections[position].displaced = selection.displaced
-        else:
-            select_scope(selection.displaced)
+SCOPE = _Scope()

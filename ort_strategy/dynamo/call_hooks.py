@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ from torch import nn
 
 from ort_strategy.diagnostics.arithmetic import on_purpose
 from ort_strategy.dynamo.modes import reason_for_torch
+from ort_strategy.errors import ORTWarning
 from ort_strategy.torch_compat.modules import uncompiled
 from ort_strategy.torch_compat.private import current_graph_task_id, graph_break, set_eval_frame, skip_code
 
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SLOT = "_compiled_call_impl"
+_NOT_SCRIPTED = "__jit_ignored_attributes__"
 _NO_HOOK = -1
 
 # Before torch 2.12, Dynamo passes only constants to `_is_excluded`. A number could become an input of the graph.
@@ -61,7 +64,8 @@ class CallHook:
         self.permanent = False
         self.may_be_excluded = False
         self.key = next(_keys)
-        self._displaced = vars(host).get(_SLOT)
+        self._attributes = {name: vars(host)[name] for name in (_SLOT, _NOT_SCRIPTED) if name in vars(host)}
+        self._displaced = self._attributes.get(_SLOT)
         self._tracer_in_forward: weakref.ref[Tracer] | None = None
 
     @classmethod
@@ -70,6 +74,7 @@ class CallHook:
         call_hook = vars(module).get(_SLOT)
         if not isinstance(call_hook, cls):
             call_hook = vars(module)[_SLOT] = cls(module)
+            vars(module)[_NOT_SCRIPTED] = [*getattr(module, _NOT_SCRIPTED, ()), _SLOT]
         return call_hook
 
     def show_to_dynamo(self) -> None:
@@ -84,8 +89,8 @@ class CallHook:
             return
         self.module._forward_hooks_with_kwargs.pop(_NO_HOOK, None)
         del vars(self.host)[_SLOT]
-        if self._displaced is not None:
-            vars(self.host)[_SLOT] = self._displaced
+        del vars(self.host)[_NOT_SCRIPTED]
+        vars(self.host).update(self._attributes)
 
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,5 +137,9 @@ class CallHook:
 
 @torch.compiler.assume_constant_result
 def _is_excluded(key: str) -> bool:
-    tracer = active_tracer.get()
+    if (tracer := active_tracer.get()) is None and _shown[key].trees:
+        name = type(_shown[key].module).__name__
+        warnings.warn(
+            f"torch.compile takes {name} away from ONNX Runtime. Remove one of the two.", ORTWarning, stacklevel=1
+        )
     return tracer is not None and tracer.model.excludes(_shown[key].module)

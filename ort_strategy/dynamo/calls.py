@@ -15,9 +15,11 @@ from torch import nn
 from ort_strategy.debug import DebugOptions
 from ort_strategy.diagnostics.arithmetic import active_sample, in_call, on_purpose
 from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
-from ort_strategy.dynamo import cache_scopes, modes
+from ort_strategy.dynamo import modes
+from ort_strategy.dynamo.cache_scopes import SCOPE
 from ort_strategy.dynamo.call_hooks import active_tracer, is_inner_call, untraced, waiting_tracer
 from ort_strategy.dynamo.entry_frames import name_of
+from ort_strategy.dynamo.exporting import RunInPython
 from ort_strategy.dynamo.frames import FrameConverter, LookAgain
 from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.sampling import Sampler
@@ -45,9 +47,8 @@ class Tracer:
 
     @untraced
     def call(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        converter = self._converter
         outer_callback = set_eval_frame(None)
-        selection = cache_scopes.select(converter.scope)
+        SCOPE.enter()
         outermost = active_tracer.get() is not self
         statistics_token, tracer_token = active_statistics.set(self.statistics), active_tracer.set(self)
         inner_token = None if outermost else is_inner_call.set(True)
@@ -63,7 +64,7 @@ class Tracer:
                 is_inner_call.reset(inner_token)
             active_tracer.reset(tracer_token)
             active_statistics.reset(statistics_token)
-            cache_scopes.undo(selection)
+            SCOPE.leave()
             set_eval_frame(outer_callback)
 
     def _call_outermost(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
@@ -96,8 +97,15 @@ class Tracer:
                 return entry(target, args, kwargs)
             except LookAgain:
                 continue
+            except RunInPython:
+                break
             finally:
                 set_eval_frame(None)
+        with on_purpose():
+            result = entry(target, args, kwargs)
+        reason = "its graph raised an error that its own code handles, so that call ran in torch"
+        self.statistics.add_left_in_torch(Fallback(name_of(target), reason, "", deliberate=True))
+        return result
 
 
 class Capture:

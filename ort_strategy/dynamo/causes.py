@@ -14,6 +14,7 @@ import torch
 import ort_strategy
 from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.statistics import Remark
+from ort_strategy.dynamo.assumptions import GLOBAL_HOOKS, METHOD_REPLACED, SHARED_OBJECT
 from ort_strategy.dynamo.guards import GLOBAL_SETTING, REGISTRATION
 from ort_strategy.torch_compat.modules import owner_of
 from ort_strategy.torch_compat.private import CacheEntry, get_guard_fail_reason_helper
@@ -61,7 +62,7 @@ def why_unfit(entry: CacheEntry, frame_locals: Mapping[str, Any]) -> Cause:
 def explain(failure: str, frame_locals: Mapping[str, Any], stack: Sequence[FrameSummary] = ()) -> Cause:
     """Reword a guard's failure, such as `0/1: self._modules['head'].scale == 1.0  # comment`."""
     check = failure.split(": ", 1)[-1].splitlines()[0].split("  #")[0].split(" (HINT")[0].strip()
-    if check in (REGISTRATION, GLOBAL_SETTING):
+    if check in (REGISTRATION, GLOBAL_SETTING, GLOBAL_HOOKS, METHOD_REPLACED, SHARED_OBJECT):
         return Cause(check)
     check = _in_users_names(check, frame_locals)
     if match := re.fullmatch(r"(.+) is (not )?None", check):

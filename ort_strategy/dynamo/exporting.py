@@ -18,6 +18,7 @@ from ort_strategy.dynamo.guards import adjust_guards
 from ort_strategy.dynamo.subclasses import SubclassGraph
 from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
+from ort_strategy.runtime.function import is_eagers_error
 from ort_strategy.torch_compat.check import suspecting_untested_torch
 from ort_strategy.torch_compat.shapes import size_hint
 
@@ -59,6 +60,25 @@ class Exporter:
         return as_in_eager(gm)
 
 
+class RunInPython(BaseException):
+    """The graph of a whole call met an error that eager would raise too. Nothing of the call has had an effect yet.
+
+    Run in Python, the call does all that comes before the error, and any `except` or `finally` of its own.
+    """
+
+
+def _else_in_python(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        try:
+            return compiled(*arguments)
+        except Exception as error:
+            if is_eagers_error(error):
+                raise RunInPython from None
+            raise
+
+    return run
+
+
 class FrameBackend:
     """Dynamo keeps this with each graph, so it must not lead back to the model or the converter."""
 
@@ -67,7 +87,7 @@ class FrameBackend:
         self.statistics = statistics
         self.region = ""
         self.cause = ""
-        self.is_fragment = False
+        self.is_whole_call = self.is_fragment = False
         self.hidden_subclasses: Collection[type] = ()
         self.exports: list[Export] = []
 
@@ -77,6 +97,7 @@ class FrameBackend:
         compiled, export = self.exporter.export(gm, example_inputs, self.region, self.cause)
         self.statistics.add_export(export)
         self.exports.append(export)
+        compiled = _else_in_python(compiled) if self.is_whole_call else compiled
         has_subclass = any(type(x) in self.hidden_subclasses for x in example_inputs)
         return self.exporter.for_subclasses(gm, compiled, export) if has_subclass else compiled
 

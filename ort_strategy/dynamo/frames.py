@@ -40,7 +40,7 @@ from ort_strategy.dynamo.stateful import StatefulFunctions
 from ort_strategy.dynamo.subclasses import is_subclass
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.options import Options
-from ort_strategy.torch_compat.graph_cache import HAS_SCOPES, new_scope
+from ort_strategy.torch_compat.graph_cache import HAS_SCOPES
 from ort_strategy.torch_compat.modules import hook_tables, owner_of
 from ort_strategy.torch_compat.patches.subclasses import traced_as_plain
 from ort_strategy.torch_compat.private import (
@@ -63,7 +63,7 @@ from ort_strategy.torch_compat.private import (
 
 _ALL_IN_PYTHON = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 _NEVER = ConvertFrameReturn()
-# Without scopes, the verdict would also bind other models and `torch.compile`, so it is given anew on each call.
+# Without scopes, the verdict would also bind `torch.compile`, so it is given anew on each call.
 _NEVER_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=HAS_SCOPES)
 _NOT_NOW = ConvertFrameReturn(apply_to_code=False)
 _NOT_NOW_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=False)
@@ -99,7 +99,6 @@ class FrameConverter:
         self._statistics = statistics
         # Dynamo looks for this name to tell whose graphs are whose.
         self._torchdynamo_orig_backend = self._backend = FrameBackend(Exporter(options, debug), statistics)
-        self.scope = new_scope(self._backend)
         self._dynamo = convert_frame.convert_frame_assert(self._backend, one_graph=False)
         self._entries: dict[object, Callable[..., Any]] = {}
         self._histories = WeakIdKeyDictionary()
@@ -107,7 +106,7 @@ class FrameConverter:
         self._stateful = StatefulFunctions()
         self._blamed: set[tuple[str, str]] = set()
         self._codes: dict[int, types.CodeType] = {}
-        weakref.finalize(self, cache_entries.discard_graphs, self._codes.values(), self.scope).atexit = False
+        weakref.finalize(self, cache_entries.discard_graphs, self._codes.values(), self._backend).atexit = False
 
     def entry_for(self, target: Callable[..., Any]) -> Callable[..., Any]:
         """The function through which to call `target`. Modules of one class share it, and so can share graphs."""
@@ -120,11 +119,11 @@ class FrameConverter:
         if dynamo_config.disable or count_dispatch_modes():
             return _NOT_NOW_NOR_BELOW
         if not whole_call:
-            if code.co_filename.startswith(_PACKAGE) or code in self._stateful or _is_generate(code):
+            if code.co_filename.startswith(_PACKAGE) or _is_generate(code):
                 return _NEVER_NOR_BELOW
             if code.co_name in _NEVER_CONVERTED:
                 return _NEVER_NOR_BELOW
-            if skip_rules.is_bookkeeping(code):
+            if code in self._stateful or skip_rules.is_bookkeeping(code):
                 return _NOT_NOW_NOR_BELOW
             if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
                 return _NEVER
@@ -146,7 +145,7 @@ class FrameConverter:
         waited = not lock.acquire(blocking=False) and lock.acquire()
         try:
             if whole_call and region.learn_of_latest_graph():
-                cache_entries.wait_for_graph(code, self.scope, region.conversions[-1])
+                cache_entries.wait_for_graph(code, self._backend, region.conversions[-1])
                 raise LookAgain
             if whole_call and waited:
                 raise LookAgain
@@ -160,7 +159,7 @@ class FrameConverter:
             lock.release()
 
     def _cause(self, frame: DynamoFrameType, history: _History, region: Region) -> Cause:
-        if graphs := cache_entries.cached_graphs(frame.f_code, self.scope, region.conversions):
+        if graphs := cache_entries.cached_graphs(frame.f_code, self._backend, region.conversions):
             return causes.why_unfit(graphs[0], frame.f_locals)
         other_mode = history.regions.get((frame.f_code, not torch.is_grad_enabled()))
         return causes.GRAD_MODE[torch.is_grad_enabled()] if other_mode and other_mode.has_graph else causes.FIRST_CALL
@@ -209,7 +208,7 @@ class FrameConverter:
         self._model.keep_exclusions_out()
         self._codes[id(code)] = code
         backend.region, backend.cause, backend.exports = region.name, cause.text, []
-        backend.is_fragment = not whole_call or is_inner_call.get()
+        backend.is_whole_call, backend.is_fragment = whole_call, not whole_call or is_inner_call.get()
         known_breaks, start = len(graph_break_reasons), time.perf_counter()
         try:
             with (
@@ -244,7 +243,7 @@ class FrameConverter:
         region.has_graph |= bool(backend.exports)
         for remark in breaks[-1:]:
             self._note_break(
-                region, remark, functools.partial(cache_entries.discard_graphs, [code], self.scope, [conversion])
+                region, remark, functools.partial(cache_entries.discard_graphs, [code], self._backend, [conversion])
             )
         return result
 

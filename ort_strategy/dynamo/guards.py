@@ -4,6 +4,7 @@ They are made from inside the backend, so that they hold under a plain `torch.co
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from ort_strategy.dynamo.assumptions import Check, unguarded_assumptions
 from ort_strategy.dynamo.checkpointing_hooks import has_no_others
 from ort_strategy.ops import bridges, registry
 from ort_strategy.options import SkipCheck
@@ -39,7 +41,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
     output = InstructionTranslator.current_tx().output
     guards = output.guards
     replacements = {
-        GuardBuilder.GLOBAL_STATE: _guard_global_state,
+        GuardBuilder.GLOBAL_STATE: functools.partial(_guard_global_state, list(unguarded_assumptions(output))),
         # By default Dynamo takes a module that has no hooks to stay so, and a hook added later never fires.
         GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT: GuardBuilder.SEQUENCE_LENGTH,
     }
@@ -56,8 +58,8 @@ def adjust_guards(skip_check: SkipCheck) -> None:
         guards.add(guard, collect_debug_stack=False)
 
 
-def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
-    """Dynamo's guard on torch's settings, less the thread count, which concerns sessions and not graphs."""
+def _guard_global_state(assumptions: Iterable[tuple[str, Check]], builder: GuardBuilder, guard: Guard) -> None:
+    """Dynamo's guard on torch's settings, less the thread count, which concerns sessions. Ours join it."""
     manager = builder.check_fn_manager
     assert manager.output_graph is not None
     state = manager.global_state = manager.output_graph.global_state_guard
@@ -66,6 +68,8 @@ def _guard_global_state(builder: GuardBuilder, guard: Guard) -> None:
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
     revisions = registry.revision(), bridges.revision()
     root.add_lambda_guard(lambda _: (registry.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
+    for failure, check in assumptions:
+        root.add_lambda_guard(check, [failure], None)
 
 
 def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:

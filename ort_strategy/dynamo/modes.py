@@ -4,6 +4,7 @@ import contextlib
 import operator
 from collections import deque
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -90,8 +91,15 @@ def _storage_of(value: Any) -> Iterator[tuple[Any, Any]]:
     """Where a container keeps its parts, each with the built-in type that reaches them past a subclass's own rules."""
     yield from ((kind, value) for kind in (dict, list, deque) if issubclass(type(value), kind))
     is_container = isinstance(value, Mapping) or type(value) in pytree.SUPPORTED_NODES
-    if is_container and hasattr(value, "__dict__"):
+    if hasattr(value, "__dict__") and (is_container or _is_record(value)):
         yield dict, vars(value)
+
+
+def _is_record(value: Any) -> bool:
+    """Whether it is a plain object, such as a batch, with tensors among its attributes or in containers there."""
+    if callable(value) or isinstance(value, torch.Tensor | ModuleType):
+        return False
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(vars(value)))
 
 
 def _put_back(kind: Any, container: Any, original: Any, stand_in: Any) -> None:

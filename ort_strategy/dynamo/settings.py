@@ -16,18 +16,7 @@ from ort_strategy.ops.recurrence import RECURRENT_LAYERS
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 from ort_strategy.torch_compat.operators import overriding
-from ort_strategy.torch_compat.patches.chunks import chunk_loops_of_any_length, results_written_to_slices
-from ort_strategy.torch_compat.patches.fixes import (
-    convolutions_of_any_batch,
-    dropout_between_recurrent_layers,
-    functions_allowed_in_config,
-    functions_may_return_none,
-    lstms_of_any_length,
-    triton_kernels_between_graphs,
-    tuples_keep_their_items,
-)
-from ort_strategy.torch_compat.patches.side_effects import checkpoints_may_lend_attributes
-from ort_strategy.torch_compat.patches.speedups import quick_tracing, sizes_read_directly
+from ort_strategy.torch_compat.patches.conversion import dynamo_patched
 from ort_strategy.torch_compat.private import dynamo_config, get_error_on_graph_break, pgo, set_error_on_graph_break
 
 _SETTINGS = {
@@ -77,19 +66,8 @@ def dynamo_settings(
             dynamo_config.patch(
                 _SETTINGS | {"ignore_logging_functions": ignored, "allow_rnn": not _has_cudnn_rnn(root)}
             ),
-            functions_allowed_in_config(),
-            functions_may_return_none(),
-            tuples_keep_their_items(),
-            checkpoints_may_lend_attributes(),
-            convolutions_of_any_batch(),
-            lstms_of_any_length(),
-            dropout_between_recurrent_layers(),
             overriding({op: functools.partial(_recurrent_layer, op) for op in RECURRENT_LAYERS}),
-            chunk_loops_of_any_length(),
-            results_written_to_slices(),
-            triton_kernels_between_graphs(),
-            quick_tracing(),
-            sizes_read_directly(),
+            dynamo_patched(),
         ):
             yield
     finally:

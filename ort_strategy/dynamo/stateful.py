@@ -13,6 +13,7 @@ from types import CodeType, FunctionType
 import torch
 from torch import nn
 
+from ort_strategy.torch_compat.dynamo import disabled
 from ort_strategy.torch_compat.modules import hook_tables
 
 
@@ -40,19 +41,9 @@ class StatefulFunctions:
         self._codes.update(function.__code__ for function in found)
         return bool(found)
 
-    @contextlib.contextmanager
-    def hidden_from_dynamo(self) -> Iterator[None]:
-        """While a frame is converted, give them the mark of `torch.compiler.disable`."""
-        marks = {"_torchdynamo_disable": True, "_torchdynamo_disable_msg": "it keeps a record in Python"}
-        functions = [function for function in self._functions if not marks.keys() & vars(function).keys()]
-        for function in functions:
-            vars(function).update(marks)
-        try:
-            yield
-        finally:
-            for function in functions:
-                for name in marks:
-                    delattr(function, name)
+    def hidden_from_dynamo(self) -> contextlib.AbstractContextManager[None]:
+        """While a frame is converted."""
+        return disabled(self._functions, "it keeps a record in Python")
 
 
 def _subclasses(base: type[torch.autograd.Function]) -> Iterator[type[torch.autograd.Function]]:

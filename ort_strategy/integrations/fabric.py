@@ -8,6 +8,7 @@ from torch import nn
 
 from ort_strategy.diagnostics.progress import announce_exports
 from ort_strategy.diagnostics.statistics import statistics_of
+from ort_strategy.dynamo.call_hooks import CallHook
 from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES
@@ -42,6 +43,7 @@ class ORTFabricStrategy(DeferredStrategy, Strategy):
         # Fabric has no teardown, so the capture lasts as long as the module.
         keep_bookkeeping_in_python()
         CapturedTree(module, self.options, leave_out=is_metric, look_through=is_redirected)
+        CallHook.of(module).show_to_dynamo()  # So that a later `torch.compile` does not pass it by in silence.
         if self.is_global_zero:
             announce_exports(statistics_of(module), print)
         return super().setup_module(module)

@@ -1,6 +1,7 @@
 """The strategy behind `Trainer(strategy="ort")`."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -45,25 +46,30 @@ class ORTStrategy(DeferredStrategy, Strategy):
         super().teardown()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.wrapping.step(training=True):
+        with self._step(training=True):
             return super().training_step(*args, **kwargs)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self.wrapping.note_loss(closure_loss)
-        with self.wrapping.step():
+        if "wrapping" in vars(self):
+            self.wrapping.note_loss(closure_loss)
+        with self._step():
             return super().backward(closure_loss, *args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.wrapping.step():
+        with self._step():
             return super().validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.wrapping.step():
+        with self._step():
             return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.wrapping.step():
+        with self._step():
             return super().predict_step(*args, **kwargs)
+
+    def _step(self, training: bool = False) -> AbstractContextManager[None]:
+        """After teardown, a step is plain torch."""
+        return self.wrapping.step(training) if "wrapping" in vars(self) else nullcontext()
 
     def _unwrap(self) -> None:
         if (wrapping := vars(self).pop("wrapping", None)) is not None:

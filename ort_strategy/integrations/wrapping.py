@@ -15,11 +15,11 @@ from ort_strategy.diagnostics.progress import announce_exports
 from ort_strategy.diagnostics.statistics import statistics_of
 from ort_strategy.dynamo.methods import captured_method
 from ort_strategy.dynamo.sizes import symbolic_integers
+from ort_strategy.dynamo.skip_rules import count_as_bookkeeping
 from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES
 from ort_strategy.options import Options
-from ort_strategy.torch_compat.dynamo import keep_in_python
 
 _LIGHTNING = tuple(f"{package}." for package in (*TRAINER_PACKAGES, *FABRIC_PACKAGES))
 _BOOKKEEPING = {
@@ -134,7 +134,7 @@ def keep_bookkeeping_in_python() -> None:
     for package in filter(None, map(sys.modules.get, TRAINER_PACKAGES)):
         for owner, methods in _BOOKKEEPING.items():
             for method in methods:
-                keep_in_python(getattr(attrgetter(owner)(package), method))
+                count_as_bookkeeping(getattr(attrgetter(owner)(package), method))
 
 
 def _calls_own_forward(module_type: type) -> bool:

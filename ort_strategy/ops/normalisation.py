@@ -15,10 +15,12 @@ aten = torch.ops.aten
 
 def _standardise(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """`x` with mean 0 and variance 1, its mean, and the inverse of its deviation."""
-    mean = x.mean(dims)
-    centred = x - mean
-    scale = 1 / ((centred * centred).mean(dims) + eps).sqrt()
-    return centred * scale, mean, scale
+    # The first mean is rounded. Uncorrected, that error is all there is to a constant row, and would be scaled to 1.
+    rough = x.mean(dims)
+    centred = x - rough
+    error = centred.mean(dims)
+    scale = 1 / (((centred * centred).mean(dims) - error * error).maximum(0) + eps).sqrt()
+    return (centred - error) * scale, rough + error, scale
 
 
 def _standardise_backward(

@@ -59,7 +59,12 @@ def var(g: Builder, x: Tensor, dims: Sequence[int] | None, **options: Any) -> Te
 
 @built_in(aten.std.correction)
 def std(g: Builder, x: Tensor, dims: Sequence[int] | None, **options: Any) -> Tensor:
-    return var(g, x, dims, **options).sqrt()
+    """torch squares in float64. Here the values are first brought into a range where their squares fit."""
+    largest = x.abs().max(dims or None)
+    unit = g.where(
+        largest > 2.0**50, g.scalar(2.0**70, x.dtype), g.where(largest < 2.0**-40, g.scalar(2.0**-70, x.dtype), 1)
+    )
+    return var(g, x / unit, dims, **options).sqrt() * unit
 
 
 @promoting(aten.linalg_vector_norm.default)

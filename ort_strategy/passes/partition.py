@@ -9,6 +9,7 @@ from ort_strategy.ir import Graph, Node, Signature, Value, values_in
 from ort_strategy.ir.graph import substitute
 from ort_strategy.ops.random import DROPOUT_MASK
 from ort_strategy.passes.budget import within_budget
+from ort_strategy.runtime.saving import Saving, dependence
 from ort_strategy.torch_compat.operators import has_tag, is_view
 
 aten = torch.ops.aten
@@ -25,6 +26,7 @@ class Backward:
     saved: int
     activations: tuple[int, ...]
     """The positions of the saved values that forward computed, as against those it was given."""
+    saving: Saving
 
 
 def partition(joint: Graph, signature: Signature, fuses: bool, budget: float) -> tuple[Graph, Backward]:
@@ -52,7 +54,15 @@ def partition(joint: Graph, signature: Signature, fuses: bool, budget: float) ->
     forward_graph.prune()
     nodes = _with_recomputation(backward, gradients, forward, kept)
     activations = tuple(position for position, value in enumerate(saved) if value.node)
-    return forward_graph, Backward(Graph.extract([*saved, *tangents], nodes, gradients), len(saved), activations)
+    backward_graph = Graph.extract([*saved, *tangents], nodes, gradients)
+    statistics = {x for node in forward if "batch_norm" in str(node.op) for x in values_in(node.args[3:5])}
+    given = [(position, value) for position, value in enumerate(saved) if not value.node]
+    saving = Saving(
+        tuple(position for position, value in given if value not in needed),
+        tuple(position for position, value in given if value in statistics),
+        *dependence(backward_graph, len(saved)),
+    )
+    return forward_graph, Backward(backward_graph, len(saved), activations, saving)
 
 
 def _is_always_repeated(node: Node) -> bool:

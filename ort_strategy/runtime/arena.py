@@ -13,10 +13,12 @@ USE_SHARED_ARENA = "session.use_env_allocators", "1"
 # but the index of each takes a thirty-second of its size at once. So the first is small, and all a small model needs.
 _SETTINGS = {
     "initial_chunk_size_bytes": 16 * 2**20,
-    "initial_growth_chunk_size_bytes": 512 * 2**20,
+    "initial_growth_chunk_size_bytes": 128 * 2**20,
     # By default a block may be up to twice what was asked for, and the rest of it serves nobody.
     "max_dead_bytes_per_chunk": 1,
 }
+_OUTSIZED = 4  # Times the size of each of the next so many calls.
+_PATIENCE = 20
 
 
 @functools.cache
@@ -31,15 +33,38 @@ def share_arena() -> None:
         if "already been registered" not in str(error):
             raise
     else:
-        _open_first_region()
+        # The size for growth applies only after an attempt to shrink, which leaves the first region in place.
+        shrink_arena()
 
 
-def _open_first_region() -> None:
-    """The size for growth applies only after an attempt to shrink, which leaves the first region in place."""
-    options, run_options = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
+def shrink_arena() -> None:
+    """Give back each region that holds no value. Only a run can ask for that."""
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    _trial_session().run(None, {"x": numpy.zeros(1, numpy.float32)}, options)
+
+
+@functools.cache
+def _trial_session() -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry(*USE_SHARED_ARENA)
-    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    session = onnxruntime.InferenceSession(trial_model(), options, [CPU])
-    session.run(None, {"x": numpy.zeros(1, numpy.float32)}, run_options)
+    return onnxruntime.InferenceSession(trial_model(), options, [CPU])
+
+
+class Demand:
+    """Follows the sizes of one graph's calls, and shrinks the arena once an outsized batch lies well behind."""
+
+    def __init__(self) -> None:
+        self._peak, self._small_calls = 0.0, 0
+
+    def note(self, size: float) -> None:
+        if size * _OUTSIZED > self._peak:
+            self._peak, self._small_calls = max(size, self._peak), 0
+        elif self._small_calls < _PATIENCE:
+            self._small_calls += 1
+        else:
+            self._peak, self._small_calls = size, 0
+            share_arena()
+            shrink_arena()

@@ -1,7 +1,9 @@
 """The node by which a compiled graph takes part in autograd."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, cast
 
@@ -9,20 +11,31 @@ import torch
 
 from ort_strategy.diagnostics.arithmetic import GraphArithmetic, active_sample, in_graph
 from ort_strategy.diagnostics.statistics import active_statistics
+from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
+from ort_strategy.runtime.arena import Demand
 from ort_strategy.runtime.executor import Executor
-from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses
+from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses, shield_hooks
 from ort_strategy.runtime.replay import Replay
-from ort_strategy.runtime.session import RunError
+from ort_strategy.runtime.saving import Leftovers, Saving
+from ort_strategy.runtime.session import AllocationError, RunError
 from ort_strategy.runtime.sizes import Bindings, Reading
 from ort_strategy.torch_compat.dynamo import keep_in_python
 from ort_strategy.torch_compat.private import (
     DisableAutocast,
     TensorAlias,
+    is_batched,
     is_functorch_wrapped_tensor,
     keeps_graph,
     unwrap_dead_wrappers,
 )
+
+_EAGERS = "_ort_strategy_from_forward"
+
+
+def is_eagers_error(error: Exception) -> bool:
+    """Whether one of torch's operators raised it in the forward of a graph, which had then changed nothing."""
+    return vars(error).pop(_EAGERS, False)
 
 
 @dataclass(frozen=True)
@@ -33,14 +46,18 @@ class Runner:
     symbols: Sequence[Reading]
     aliases: Sequence[int]
     inner_uses: InnerUses
+    saving: Saving
     forward: Executor
     backward_for: Callable[[tuple[bool, ...]], Executor]
     """The backward plan for when only some of the differentiable results have a gradient."""
     arithmetic: GraphArithmetic
     replay: Replay
+    demand: Demand = field(default_factory=Demand)
 
     def run(self, arguments: Sequence[Any]) -> tuple[list[Any], Bindings]:
         bindings = {reading.symbol: reading.take(arguments) for reading in self.symbols}
+        if bindings:
+            self.demand.note(math.prod(filter(None, map(abs, bindings.values()))))
         try:
             if (sample := active_sample.get()) is None:
                 outputs = self.forward.run(list(arguments), bindings)
@@ -48,8 +65,14 @@ class Runner:
                 sample.graphs.append((self.arithmetic, bindings))
                 with in_graph():
                     outputs = self.forward.run(list(arguments), bindings)
-        except RunError as error:
-            raise self.replay.eager_error(arguments) or error from None
+        except (AllocationError, torch.OutOfMemoryError, MemoryError, UnsupportedError, Warning):
+            raise
+        except Exception as error:
+            # Anything else comes from one of torch's own operators.
+            eagers = self.replay.eager_error(arguments) if isinstance(error, RunError) else error
+            if eagers is not None:
+                vars(eagers)[_EAGERS] = True
+            raise eagers or error from None
         active_statistics.get().count_ort_calls(self.forward.sessions)
         return outputs, bindings
 
@@ -70,7 +93,8 @@ class ORTFunction(torch.autograd.Function):
         ctx.runner, ctx.hooks, ctx.statistics = runner, hooks, active_statistics.get()
         ctx.arguments = runner.replay.remember(arguments)
         results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*runner.saving.prepare(saved))
+        ctx.leftovers = None
         ctx.set_materialize_grads(False)
         for position in runner.aliases:
             results[position] = TensorAlias(results[position])
@@ -89,22 +113,35 @@ class ORTFunction(torch.autograd.Function):
     def backward(ctx: Any, *all_gradients: torch.Tensor | None) -> tuple[Any, ...]:
         runner: Runner = ctx.runner
         ctx.hooks.check(all_gradients)
-        arguments, present = list(ctx.saved_tensors), []
-        if torch.is_grad_enabled():
-            gradients = [all_gradients[position] for position in runner.signature.differentiable]
-            return None, None, *runner.replay.differentiable_gradients(ctx.arguments, gradients)
+        gradients = [all_gradients[position] for position in runner.signature.differentiable]
+        present = tuple(gradient is not None for gradient in gradients)
+        if not any(present):  # A later graph has an edge to this one, which no gradient has taken.
+            return _none_unseen(ctx, [None] * runner.signature.arguments)
+        leftovers: Leftovers | None = ctx.leftovers
+        arguments = leftovers.take() if leftovers and leftovers.serve(present) else list(ctx.saved_tensors)
+        if torch.is_grad_enabled() or any(x is not None and is_batched(x) for x in gradients):
+            return _none_unseen(ctx, runner.replay.gradients(ctx.arguments, gradients))
         if not keeps_graph():
+            results = runner.saving.remaining(leftovers.results if leftovers else (1 << len(present)) - 1, present)
+            ctx.leftovers = Leftovers(runner.saving, arguments, results) if results else None
             ctx.maybe_clear_saved_tensors()
-            ctx.arguments = None
-        for position in runner.signature.differentiable:
-            present.append((gradient := all_gradients[position]) is not None)
-            if gradient is not None:
-                arguments.append(gradient.to_dense())
-        backward = runner.backward_for(tuple(present))
+            ctx.arguments = ctx.arguments if results else None
+        del leftovers
+        arguments += [gradient.to_dense() for gradient in gradients if gradient is not None]
+        backward = runner.backward_for(present)
         with DisableAutocast():
-            results = backward.run(arguments, ctx.bindings)
+            found = backward.run(arguments, ctx.bindings)
         ctx.statistics.count_ort_calls(backward.sessions)
-        return None, None, *results
+        return (None, None, *found) if all(present) else _none_unseen(ctx, found)
+
+
+def _none_unseen(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    """What backward returns."""
+    needs = ctx.needs_input_grad[2:]
+    if missing := [rank for rank, x in enumerate(itertools.compress(gradients, needs)) if x is None]:
+        nodes = [node for node, _ in ctx.next_functions if node is not None]
+        shield_hooks(nodes[rank] for rank in missing)
+    return None, None, *gradients
 
 
 keep_in_python(cast(FunctionType, ORTFunction.backward))

@@ -6,7 +6,7 @@ A result that the graph also uses itself gets gradient from both sides, but auto
 import functools
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,23 @@ def _refuse_if_partial(inner_uses: InnerUses, arrived: Arrivals) -> None:
     if any((task, later) in arrived for task, used in arrived for later in inner_uses[used]):
         arrived.clear()
         raise _partial_gradient("autograd.grad() may have been asked for the gradient of")
+
+
+def shield_hooks(accumulators: Iterable[Any]) -> None:
+    """Of leaves that get no gradient from a graph. Autograd would call their hooks with None, unlike in eager."""
+    for node in accumulators:
+        hooks = getattr(getattr(node, "variable", None), "_backward_hooks", None) or {}
+        for key, hook in hooks.items():
+            if not isinstance(hook, _Shielded):
+                hooks[key] = _Shielded(_unless_none, hook)
+
+
+class _Shielded(functools.partial[Any]):
+    pass
+
+
+def _unless_none(hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor | None) -> Any:
+    return None if gradient is None else hook(gradient)
 
 
 def _is_framework(hook: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import fx
 
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
+from ort_strategy.runtime.autocast import autocast_restored_on_error
 from ort_strategy.torch_compat.private import saved_tensors_hooks
 
 Remembered = tuple[Sequence[Any], list[int | None]]
@@ -40,30 +41,33 @@ class Replay:
         return None
 
     def remember(self, arguments: Sequence[Any]) -> Remembered | None:
-        """What `differentiable_gradients` needs, unless hooks are offloading or dropping activations."""
+        """What `gradients` needs, unless hooks are offloading or dropping activations."""
         if self._obstacle or saved_tensors_hooks(True) is not None:
             return None
         return arguments, _versions(arguments)
 
-    def differentiable_gradients(
+    def gradients(
         self, remembered: Remembered | None, gradients: Sequence[torch.Tensor | None]
     ) -> list[torch.Tensor | None]:
-        """The gradients of the arguments with a history of their own, as `create_graph=True` asks."""
+        """The gradients of the arguments, batched if the given ones are, and with a history if gradients are on."""
         if remembered is None:
             raise _no_double_backward(self._obstacle or "runs under saved-tensor hooks")
         arguments, versions = remembered
         if _versions(arguments) != versions:
             raise _no_double_backward("had an input changed in place after forward")
         # One argument may descend from another. Views of them do not, so each gets only its own gradient.
-        wanted = {i: x.view_as(x) for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)}
-        results = self._call([wanted.get(i, x) for i, x in enumerate(arguments)])
+        with torch.enable_grad():
+            wanted = {i: x.view_as(x) for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)}
+            results = self._call([wanted.get(i, x) for i, x in enumerate(arguments)])
         pairs = [
             (results[i], g) for i, g in zip(self._signature.differentiable, gradients, strict=True) if g is not None
         ]
         found = {}
         if pairs:
             outputs, given = zip(*pairs, strict=True)
-            taken = torch.autograd.grad(outputs, list(wanted.values()), given, create_graph=True, allow_unused=True)
+            taken = torch.autograd.grad(
+                outputs, list(wanted.values()), given, create_graph=torch.is_grad_enabled(), allow_unused=True
+            )
             found = dict(zip(wanted, taken, strict=True))
         return [found.get(position) for position in range(len(arguments))]
 
@@ -72,6 +76,7 @@ class Replay:
             stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
             for device, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
+            stack.enter_context(autocast_restored_on_error())
             return self._function(*arguments)
 
     def _find_obstacle(self, module: fx.GraphModule) -> str | None:
@@ -96,7 +101,7 @@ def _versions(arguments: Sequence[Any]) -> list[int | None]:
 
 def _no_double_backward(obstacle: str) -> UnsupportedError:
     return UnsupportedError(
-        f"Backward with create_graph=True reached an exported graph that {obstacle}, so it cannot be differentiated "
-        "twice. Leave that part of the model in torch: name it in Options(exclude=...) or ORT_STRATEGY_EXCLUDE, "
-        "or wrap its call in torch.compiler.disable."
+        f"Backward with create_graph=True or batched gradients reached an exported graph that {obstacle}, so it cannot "
+        "be differentiated twice. Leave that part of the model in torch: name it in Options(exclude=...) or "
+        "ORT_STRATEGY_EXCLUDE, or wrap its call in torch.compiler.disable."
     )

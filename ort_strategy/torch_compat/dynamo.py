@@ -1,6 +1,7 @@
 """Dynamo's view of frames and functions."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
@@ -23,6 +24,21 @@ def source_value(output: OutputGraph, source: Source) -> Any:
     frame = output.root_tx
     cache: Any = {}
     return source.get_value({"L": frame.f_locals, "G": frame.f_globals}, {}, cache)
+
+
+@contextlib.contextmanager
+def disabled(functions: Iterable[FunctionType], reason: str) -> Iterator[None]:
+    """Within this block, they have the mark of `torch.compiler.disable`."""
+    marks = {"_torchdynamo_disable": True, "_torchdynamo_disable_msg": reason}
+    unmarked = [function for function in functions if not marks.keys() & vars(function).keys()]
+    for function in unmarked:
+        vars(function).update(marks)
+    try:
+        yield
+    finally:
+        for function in unmarked:
+            for name in marks:
+                delattr(function, name)
 
 
 def keep_in_python(function: FunctionType) -> None:

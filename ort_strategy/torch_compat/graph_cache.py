@@ -1,13 +1,12 @@
 """Keeping one model's graphs apart from all others on a code object.
 
-From 2.13 Dynamo files them in numbered scopes, by what it calls an `isolate_recompiles_id`.
-Before, a code object has one list, and a lookup passes over the graphs of other backends. Each model has a backend
-of its own, so that serves as its scope.
+A lookup passes over the graphs of other backends, and each model has a backend of its own. From 2.13 Dynamo also has
+numbered scopes, by what it calls an `isolate_recompiles_id`, each with its own verdicts on which code to skip. All
+threads share the setting, so all our models share one scope.
 """
 
 from collections.abc import Callable
 from types import CodeType
-from typing import Any
 
 from torch._C._dynamo import eval_frame as frame_hook
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
@@ -15,9 +14,6 @@ from torch._dynamo import eval_frame
 from torch._dynamo.types import CacheEntry
 
 from ort_strategy.torch_compat.names import first_of
-
-CacheScope = Any
-"""A number, or the backend where Dynamo has no scopes."""
 
 # 2.13 and later: the counter that numbers scopes.
 _numbers = first_of(eval_frame, "_next_isolate_recompiles_id")
@@ -27,17 +23,14 @@ _select = first_of(frame_hook, "set_eval_frame_isolate_recompiles_id")
 _graphs_in = first_of(frame_hook, "_get_cache_entries_for_region")
 
 HAS_SCOPES = None not in (_numbers, _select, _graphs_in)
-"""Without them, a verdict that a code object is never to be converted holds for every model and `torch.compile`."""
+"""Without them, a verdict that a code object is never to be converted also holds for `torch.compile`."""
 
-select_scope: Callable[[CacheScope], CacheScope] = _select if HAS_SCOPES else lambda scope: None
+OUR_SCOPE = next(_numbers) if HAS_SCOPES else None
 
-
-def new_scope(backend: object) -> CacheScope:
-    return next(_numbers) if HAS_SCOPES else backend
+select_scope: Callable[[int | None], int | None] = _select if HAS_SCOPES else lambda scope: None
 
 
-def graphs_in(code: CodeType, scope: CacheScope) -> list[CacheEntry]:
+def graphs_in(code: CodeType, backend: object) -> list[CacheEntry]:
     """The most recently used comes first."""
-    if HAS_SCOPES:
-        return _graphs_in(code, scope)
-    return [entry for entry in _debug_get_cache_entry_list(code) if entry.backend is scope]
+    entries = _graphs_in(code, OUR_SCOPE) if HAS_SCOPES else _debug_get_cache_entry_list(code)
+    return [entry for entry in entries if entry.backend is backend]

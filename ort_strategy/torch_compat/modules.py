@@ -7,6 +7,8 @@ from torch import nn
 
 HookTable = Mapping[int, Callable[..., object]]
 
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
 
 def named_tree(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Like `named_modules`, but with wrappers that hide themselves, and with every name of a shared module."""
@@ -38,9 +40,16 @@ def owner_of(frame_locals: Mapping[str, object]) -> nn.Module | None:
 
 def hook_tables(root: nn.Module) -> list[HookTable]:
     """The tables of call hooks under `root` that hold a hook."""
-    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    tables = [getattr(module, name) for _, module in named_tree(root) for name in names]
-    return [table for table in (*tables, *(getattr(nn.modules.module, f"_global{name}") for name in names)) if table]
+    tables = [table for _, module in named_tree(root) for table in own_hook_tables(module)]
+    return [table for table in (*tables, *global_hook_tables()) if table]
+
+
+def own_hook_tables(module: nn.Module) -> list[HookTable]:
+    return [getattr(module, name) for name in _HOOK_TABLES]
+
+
+def global_hook_tables() -> list[HookTable]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 
 
 class Outline:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 Patch = contextlib.AbstractContextManager[Any]
 
@@ -25,3 +26,9 @@ def optional(make_patch: Callable[[], Patch]) -> Callable[[], Patch]:
             yield
 
     return if_possible
+
+
+def around(owner: object, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """Replace a function or a method with `wrapper`, which takes the original and then its arguments."""
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch._ops import OpOverload, resolve_key
 aten = torch.ops.aten
 
 _AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
+_CHECKING = re.compile(r"(_assert_async|embedding|gather|index(_[a-z]+)?|nll_loss\w*_forward|scatter\w*|take)\.")
 
 
 def is_view(op: Any) -> bool:
@@ -40,6 +42,11 @@ def draws_random_numbers(op: Any, args: tuple[Any, ...]) -> bool:
     if not has_tag(op, torch.Tag.nondeterministic_seeded):
         return False
     return not any(formal.name == "dropout_p" and x == 0 for formal, x in zip(op._schema.arguments, args, strict=False))
+
+
+def may_raise(op: Any) -> bool:
+    """Whether it fails for some values, such as an index that is out of range."""
+    return isinstance(op, OpOverload) and op.namespace == "aten" and bool(_CHECKING.match(op.__name__))
 
 
 def with_defaults(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -33,6 +33,7 @@ from torch._guards import CompileContext
 
 # Changing a graph's guards.
 from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import _get_closure_vars as closure_variables
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._guards import Guard, GuardSource, Source
@@ -114,3 +115,8 @@ def is_in_forward_ad() -> bool:
 def attention_settings() -> list[object]:
     """Which kernels `scaled_dot_product_attention` may choose, and in what order."""
     return [getattr(torch._C, name)() for name in dir(torch._C) if name.startswith("_get_") and "_sdp_" in name]
+
+
+def is_batched(gradient: torch.Tensor) -> bool:
+    """By `is_grads_batched`, or by `torch.vmap` around `autograd.grad`."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient) or torch._C._functorch.is_batchedtensor(gradient)

@@ -23,20 +23,26 @@ _PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 def drop_logits(graph: Graph) -> None:
     """On a joint graph: where only the loss reads the logits, they are made and dropped a band at a time."""
-    for loss in _nodes_to_fuse(graph, CROSS_ENTROPY):
-        _drop_logits_of(loss, graph)
+    if losses := _nodes_to_fuse(graph, CROSS_ENTROPY):
+        editor = _Editor(graph, losses[0].output.type.device)
+        for loss in losses:
+            _drop_logits_of(loss, editor)
+        editor.finish()
 
 
 def fuse_logit_gradients(graph: Graph) -> None:
     """On a backward graph: where the logits are kept, their gradient is made and used a piece at a time."""
-    for gradient in _nodes_to_fuse(graph, CROSS_ENTROPY_GRADIENT):
-        if uses := _uses_of(gradient, graph):
-            editor = _Editor(graph, gradient.origin, gradient.output.type.device)
+    if not (gradients := _nodes_to_fuse(graph, CROSS_ENTROPY_GRADIENT)):
+        return
+    editor = _Editor(graph, gradients[0].output.type.device)
+    for gradient in gradients:
+        if uses := _uses_of(gradient, editor):
+            editor.origin = gradient.origin
             # The weight's gradient is the product with the features, and the other way round.
             operands = [editor.value_of(use.operand) if use else None for use in (uses.weight, uses.features)]
             arguments = [*gradient.args, *operands, [use is not None for use in uses]]
             editor.replace(uses, editor.add(PROJECTED_CROSS_ENTROPY_GRADIENT, arguments, uses.shapes, gradient.kwargs))
-            editor.finish()
+    editor.finish()
 
 
 def _nodes_to_fuse(graph: Graph, op: Any) -> list[Node]:
@@ -45,21 +51,21 @@ def _nodes_to_fuse(graph: Graph, op: Any) -> list[Node]:
     return [node for node in graph.nodes if node.op is op]
 
 
-def _drop_logits_of(loss: Node, graph: Graph) -> None:
+def _drop_logits_of(loss: Node, editor: "_Editor") -> None:
     logits, labels = Matrix.of(loss.args[0]).source(), loss.args[1]
     projection = logits.value.node
     if not projection or not _is_projection(projection, logits):
         return
-    others = [node for node, _ in _readers(logits, graph) if node is not loss]
+    others = [node for node, _ in logits.readers(editor.users) if node is not loss]
     if [node.op for node in others] not in ([], [CROSS_ENTROPY_GRADIENT]):
         return
     *bias, left, right = projection.args
     features, weight = Matrix.of(left), Matrix.of(right, transposed=True)
-    uses = _uses_of(others[0], graph) if others else None
+    uses = _uses_of(others[0], editor) if others else None
     if others and not (uses and uses.belong_to(features, weight)):
         return
 
-    editor = _Editor(graph, loss.origin, logits.value.type.device)
+    editor.origin = loss.origin
     operands = [left, editor.value_of(weight), bias[0] if bias else None, labels]
 
     def project(scales: Value | None, shapes: Sequence[Shape | None] = (None,) * 3) -> tuple[Any, ...]:
@@ -77,7 +83,6 @@ def _drop_logits_of(loss: Node, graph: Graph) -> None:
             editor.origin = others[0].origin
             editor.replace(uses, project(others[0].args[0], uses.shapes)[1:])
     editor.stand_ins[loss.output] = losses
-    editor.finish()
 
 
 def _is_projection(node: Node, logits: Matrix) -> bool:
@@ -92,14 +97,6 @@ def _common_factor(scales: Value) -> Value | None:
     while scales.node and (scales.op is aten.expand.default or scales.op in RESHAPES):
         scales = scales.node.args[0]
     return scales if scales.type.shape == () else None
-
-
-def _readers(matrix: Matrix, graph: Graph) -> list[tuple[Node, Matrix]]:
-    """The graph's caller counts as a reader of its outputs."""
-    users, caller = graph.users(), Node(None, tuple(graph.outputs), {}, ())
-    for output in caller.inputs:
-        users[output].append(caller)
-    return list(matrix.readers(users))
 
 
 @dataclass(frozen=True)
@@ -131,12 +128,11 @@ class _Uses(NamedTuple):
         return all(use is None or use.operand.source() == operand.source() for use, operand in pairs)
 
 
-def _uses_of(gradient: Node, graph: Graph) -> _Uses | None:
+def _uses_of(gradient: Node, editor: "_Editor") -> _Uses | None:
     """None unless the logits' gradient is read by the backward of one projection, and by nothing else."""
     found: dict[str, Any] = {}
-    downstream = graph.downstream([gradient.output])
-    for node, matrix in _readers(Matrix.of(gradient.output), graph):
-        if node.op is aten.mm.default and matrix.is_flat and not downstream.issuperset(node.inputs):
+    for node, matrix in Matrix.of(gradient.output).readers(editor.users):
+        if node.op is aten.mm.default and matrix.is_flat and not editor.gradients.issuperset(node.inputs):
             is_right = node.args[1] is matrix.value
             role = "features" if is_right == matrix.transposed else "weight"
             use: Any = _Product(Matrix.of(node.args[not is_right], is_right), Matrix.of(node.output, is_right))
@@ -162,9 +158,14 @@ def _sums_rows(node: Node, matrix: Matrix) -> bool:
 class _Editor:
     """Adds float32 nodes wherever they are first needed, and has their results stand in for old values."""
 
-    def __init__(self, graph: Graph, origin: Origin, device: torch.device) -> None:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
         self._graph, self._device = graph, device
-        self.origin = origin
+        self.users, caller = graph.users(), Node(None, tuple(graph.outputs), {}, ())
+        """The graph's caller counts as a user of its outputs."""
+        for output in caller.inputs:
+            self.users[output].append(caller)
+        self.gradients = graph.downstream(node.output for node in graph.nodes if node.op is CROSS_ENTROPY_GRADIENT)
+        self.origin = Origin()
         self.stand_ins: dict[Value, Value] = {}
 
     def add(

@@ -44,9 +44,8 @@ def _share_out(
     is_heavy = any(node.domain or node.op_type in _HEAVY for node in stock)
     on_torch_threads = bool(native and not is_heavy and _lend_team(kernels))
 
-    options.intra_op_num_threads = 1 if on_torch_threads and not stock else threads
-    if on_torch_threads:
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A pool for each session would grow with the model's depth, so its light stock operators go without.
+    options.intra_op_num_threads = 1 if on_torch_threads else threads
     # ONNX Runtime lends a kernel its threads, but does not say how many there are.
     settings = {"threads": threads, "on_torch_threads": int(on_torch_threads)}
     for node in native:

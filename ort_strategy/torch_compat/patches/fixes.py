@@ -1,16 +1,19 @@
 """Faults and limits of tracing, mended while it converts one of our frames."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import fx
 from torch._decomp.decompositions import _rnn_helper
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 
 from ort_strategy.torch_compat.dynamo import break_graph
-from ort_strategy.torch_compat.names import Patch, first_of, optional
+from ort_strategy.torch_compat.names import Patch, around, first_of, optional
+from ort_strategy.torch_compat.private import OutputGraph
 
 
 @contextlib.contextmanager
@@ -82,6 +85,21 @@ def triton_kernels_between_graphs() -> Patch:
     from torch._dynamo.variables.functions import TritonKernelVariable
 
     return patch.object(TritonKernelVariable, "call_function", lambda *_: break_graph("A Triton kernel"))
+
+
+def unused_lookups_kept() -> Patch:
+    """Dynamo drops `x[indices]` if nothing reads it, and with it the error for an index that is out of range."""
+
+    def remove(original: Callable[..., None], output: OutputGraph, node: fx.Node) -> None:
+        operands = [x.meta.get("example_value") for x in node.all_input_nodes]
+        if node.target is not operator.getitem or sum(isinstance(x, torch.Tensor) for x in operands) < 2:
+            original(output, node)
+
+    def remove_unused(original: Callable[..., None], output: OutputGraph) -> None:
+        with around(OutputGraph, "remove_node", remove):
+            original(output)
+
+    return around(OutputGraph, "remove_unused_graphargs", remove_unused)
 
 
 @optional

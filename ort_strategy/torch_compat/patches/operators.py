@@ -1,12 +1,16 @@
-"""Operators that earlier releases trace wrongly."""
+"""Operators that are traced wrongly."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import fx
 from torch._decomp import decompositions
 from torch._higher_order_ops.effects import _EffectType, _get_effect, _register_effectful_op
+
+from ort_strategy.torch_compat.names import Patch, around
+from ort_strategy.torch_compat.operators import has_tag, may_raise
 
 aten = torch.ops.aten
 
@@ -18,6 +22,17 @@ def linalg_errors_kept() -> Iterator[None]:
         if _get_effect(aten._linalg_check_errors.default) is None:
             stack.callback(_register_effectful_op(aten._linalg_check_errors.default, _EffectType.ORDERED).destroy)
         yield
+
+
+def draws_and_checks_kept() -> Patch:
+    """Tracing drops what has no reader. Later random numbers would then differ, and errors go unraised."""
+
+    def is_impure(original: Callable[..., bool], node: fx.Node, *args: Any, **kwargs: Any) -> bool:
+        is_forward = node.meta.get("partitioner_tag") != "is_backward"
+        matters = has_tag(node.target, torch.Tag.nondeterministic_seeded) or may_raise(node.target)
+        return (is_forward and matters) or original(node, *args, **kwargs)
+
+    return around(fx.Node, "is_impure", is_impure)
 
 
 def _checked_one_hot(original: Callable[..., torch.Tensor], classes: torch.Tensor, count: int) -> torch.Tensor:

@@ -1,0 +1,47 @@
+"""A pure graph makes its changes in place at its end, so no other input may look at the same memory."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ort_strategy.aot.checkpoints import as_in_eager
+from ort_strategy.diagnostics.statistics import Export, Fallback
+
+
+def unless_overlapping(
+    function: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any], changed: Sequence[int], export: Export
+) -> Callable[..., Any]:
+    """`function`, but for the calls in which one does. Parameters that the graph only reads are not looked at."""
+    read = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)]
+    watched = [i for i in sorted({*changed, *read}) if inputs[i].layout is torch.strided]
+    in_torch = functools.cache(lambda: as_in_eager(module))
+    fallback = Fallback("some calls", "an input that changes in place overlaps another", export.region, deliberate=True)
+
+    def run(*arguments: Any) -> Any:
+        storages = [arguments[position].untyped_storage().data_ptr() for position in watched]
+        if len(set(storages)) == len(storages) or not _overlap(arguments, changed, watched):
+            return function(*arguments)
+        if fallback not in export.fallbacks:
+            export.fallbacks.append(fallback)
+        return in_torch()(*arguments)
+
+    return run if len(watched) > 1 else function
+
+
+def _overlap(arguments: Sequence[Any], changed: Sequence[int], watched: Sequence[int]) -> bool:
+    spans = sorted((*_span(arguments[position]), position in changed) for position in watched)
+    end_of_any = end_of_changed = 0
+    for start, end, is_changed in spans:
+        if start < min(end, end_of_any if is_changed else end_of_changed):
+            return True
+        end_of_any, end_of_changed = max(end_of_any, end), max(end_of_changed, end * is_changed)
+    return False
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    """The addresses that it starts and ends at."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * (x.numel() > 0)

@@ -1,0 +1,81 @@
+"""Guards on what Dynamo assumes without one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from ort_strategy.torch_compat.modules import global_hook_tables
+from ort_strategy.torch_compat.private import OutputGraph, closure_variables
+
+GLOBAL_HOOKS = "a hook for all modules was added or removed"
+METHOD_REPLACED = "a method of a class was replaced"
+SHARED_OBJECT = "an object that the call changes is now passed in two places"
+
+Check = Callable[[Any], bool]
+"""It is given the frame's locals."""
+
+_MODULES_OWN = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$|\._modules\[[^]]*\]$")
+
+
+def unguarded_assumptions(output: OutputGraph) -> Iterator[tuple[str, Check]]:
+    """Each comes with what its failure means."""
+    tables = global_hook_tables()
+    hooks = [tuple(table) for table in tables]
+    yield (
+        GLOBAL_HOOKS,
+        (lambda _: [tuple(table) for table in tables] == hooks) if any(hooks) else lambda _: not any(tables),
+    )
+    if methods := _traced_methods(output):
+        classes, names, functions = map(list, zip(*methods, strict=True))
+        yield METHOD_REPLACED, lambda _: list(map(getattr, classes, names, [None] * len(names))) == functions
+    for sources in _distinct_objects(output):
+        yield SHARED_OBJECT, _are_distinct(sources, output.global_scope)
+
+
+def _traced_methods(output: OutputGraph) -> list[tuple[type, str, object]]:
+    """Each class, from an object's own up to the one that defines a method, could get another."""
+    traced = set(output.tracing_context.traced_code)
+    objects = (getattr(variable, "value", None) for variable in output.side_effects.id_to_variable.values())
+    bases = {base for value in objects for base in (value if isinstance(value, type) else type(value)).__mro__}
+    names = {base: [name for name, member in vars(base).items() if _code_of(member) in traced] for base in bases}
+    inherited = {(each, name) for each in bases for base in each.__mro__ for name in names[base]}
+    members = ((each, name, getattr(each, name, None)) for each, name in inherited)
+    return [(each, name, member) for each, name, member in members if isinstance(member, FunctionType | property)]
+
+
+def _code_of(member: object) -> object:
+    function = member.fget if isinstance(member, property) else member
+    function = function.__func__ if isinstance(function, staticmethod) else function
+    return function.__code__ if isinstance(function, FunctionType) else None
+
+
+def _distinct_objects(output: OutputGraph) -> Iterator[list[str]]:
+    """The sources of objects of one type, of which the graph changes some. It reads the others as they were before."""
+    effects, by_type = output.side_effects, defaultdict(list)
+    for value in effects.keepalive:
+        variable = effects.id_to_variable.get(id(value))
+        if (
+            variable
+            and (source := variable.source)
+            and not _MODULES_OWN.search(source.name)
+            and type(value).__name__ != "cell"
+        ):
+            by_type[type(value)].append((source.name, effects.is_modified(variable)))
+    for group in by_type.values():
+        if len(sources := list(dict(group))) > 1 and any(is_modified for _, is_modified in group):
+            yield sources
+
+
+def _are_distinct(sources: list[str], frame_globals: dict[str, Any]) -> Check:
+    # Dynamo names a source by the expression that finds it.
+    find = eval(f"lambda L: ({', '.join(sources)})", {**closure_variables(), "G": frame_globals})
+
+    def check(frame_locals: Any) -> bool:
+        try:
+            return len(set(map(id, find(frame_locals)))) == len(sources)
+        except (AttributeError, LookupError, TypeError):  # Dynamo's own guards, which come later, say what is missing.
+            return True
+
+    return check

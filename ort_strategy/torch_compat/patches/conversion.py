@@ -1,0 +1,37 @@
+"""All the patches that hold while Dynamo converts one of our frames."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ort_strategy.torch_compat.patches import chunks, fixes, late_reads, python_state, side_effects, speedups
+
+_PATCHES = (
+    chunks.chunk_loops_of_any_length,
+    chunks.results_written_to_slices,
+    fixes.convolutions_of_any_batch,
+    fixes.dropout_between_recurrent_layers,
+    fixes.functions_allowed_in_config,
+    fixes.functions_may_return_none,
+    fixes.lstms_of_any_length,
+    fixes.triton_kernels_between_graphs,
+    fixes.tuples_keep_their_items,
+    fixes.unused_lookups_kept,
+    late_reads.late_reads_stay_in_python,
+    python_state.cached_functions_keep_their_results,
+    python_state.deques_keep_their_bound,
+    python_state.functions_keep_their_backward,
+    python_state.generators_not_rewound,
+    python_state.legacy_constructors_take_sizes,
+    python_state.python_draws_its_own_numbers,
+    side_effects.checkpoints_may_lend_attributes,
+    speedups.quick_tracing,
+    speedups.sizes_read_directly,
+)
+
+
+@contextlib.contextmanager
+def dynamo_patched() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for each in _PATCHES:
+            stack.enter_context(each())
+        yield

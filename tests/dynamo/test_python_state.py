@@ -1,0 +1,277 @@
+"""What `forward` does to Python's objects, and reads from them, is what it does in eager."""
+
+import collections
+import functools
+import random
+import threading
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager_kit import Body, assert_as_eager, error_of, rows, steps
+from torch import nn
+
+from ort_strategy import ORTModule
+
+pytestmark = pytest.mark.filterwarnings("ignore::ort_strategy.ORTWarning")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda self: random.uniform(1, 2),
+        lambda self: random.random() + random.randint(1, 4),
+        lambda self: random.choice([1, 2, 3]),
+        lambda self: self.generator.randrange(1, 9),
+        lambda self: self.generator.gauss(0, 1),
+        lambda self: random.Random(3).random(),
+    ],
+)
+def test_pythons_random_numbers(draw):
+    def build():
+        return Body(lambda self, x: self.second(self.first(x) * draw(self)), generator=random.Random(1))
+
+    assert assert_as_eager(build, lambda model: (steps(model, 6), model.generator.random())).exports <= 4
+
+
+@pytest.mark.parametrize("add", ["append", "appendleft", "extend"])
+def test_a_bounded_deque(add):
+    def forward(self, x):
+        getattr(self.memory, add)(x if add == "extend" else x[0])
+        return self.first(x) + sum(self.memory)
+
+    assert_as_eager(lambda: Body(forward, memory=collections.deque(maxlen=2)), lambda m: (steps(m, 4), list(m.memory)))
+
+
+@pytest.mark.parametrize("make", [lambda: torch.randn(5), lambda: (torch.randn(5),), list])
+def test_a_cached_function_gives_the_same_object(make):
+    def forward(self, x):
+        kept = self.cached()
+        if isinstance(kept, list):
+            kept.append(1)
+        return self.first(x) * kept[0] * len(kept)
+
+    assert_as_eager(lambda: Body(forward, cached=functools.cache(lambda: make())))
+
+
+def test_a_cached_number_ends_no_graph():
+    width = functools.cache(lambda: 5)
+    assert not assert_as_eager(lambda: Body(lambda self, x: self.first(x) / width())).graph_breaks
+
+
+@pytest.mark.parametrize("constructor", [torch.Tensor, torch.FloatTensor])
+def test_a_legacy_constructor_with_a_size(constructor):
+    assert_as_eager(lambda: Body(lambda self, x: self.first(x) + constructor(x.size()).normal_()))
+
+
+def test_an_error_leaves_what_eager_leaves():
+    def forward(self, x, index):
+        self.calls.append("before")
+        with torch.autocast("cpu", torch.bfloat16):
+            picked = x[index]
+        self.calls.append("after")
+        return self.first(picked)
+
+    def script(model):
+        errors = [error_of(model, rows(), torch.tensor([0, last])) for last in (1, 7, 2)]
+        nesting = torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()
+        return errors, model.calls, torch.is_autocast_enabled("cpu"), nesting
+
+    assert_as_eager(lambda: Body(forward, calls=[]), script)
+
+
+def test_forward_may_handle_an_error():
+    def forward(self, x, index):
+        try:
+            x = x[index]
+        except IndexError:
+            x = -x[:2]
+        return self.first(x)
+
+    found = assert_as_eager(lambda: Body(forward), lambda m: [m(rows(), torch.tensor([0, i])) for i in (1, 7, 2)])
+    assert found.ort_calls == 2 and "its own code handles" in found.fallbacks[0].reason
+
+
+@pytest.mark.parametrize(
+    "unused",
+    [
+        lambda x, index: x[index],
+        lambda x, index: F.embedding(index, x),
+        lambda x, index: x.index_select(0, index),
+        lambda x, index: F.cross_entropy(x[:2], index),
+        lambda x, index: torch._assert_async(index.max() < 3),
+    ],
+)
+def test_a_check_whose_result_nothing_reads(unused):
+    def build():
+        return Body(lambda self, x, index: (unused(x, index), self.first(x))[1])
+
+    assert_as_eager(build, lambda model: [error_of(model, rows(), torch.tensor([0, last])) for last in (1, 7, 2)])
+
+
+def test_a_draw_that_nothing_reads():
+    assert_as_eager(lambda: Body(lambda self, x: (torch.rand_like(x), F.dropout(self.first(x)))[1]))
+
+
+def test_a_nested_batch_is_changed_in_place_under_inference_mode():
+    def forward(self, batch):
+        batch.views[0].image.mul_(3)
+        batch.scores = self.first(batch.views[0].image)
+
+    @torch.inference_mode()
+    def script(model):
+        batch = types.SimpleNamespace(views=[types.SimpleNamespace(image=rows())])
+        model(batch)
+        return batch.views[0].image, batch.scores
+
+    assert_as_eager(lambda: Body(forward), script)
+
+
+def test_an_export_leaves_the_draws_of_another_thread_alone():
+    drawn = []
+
+    @torch.compiler.assume_constant_result
+    def draw_elsewhere():
+        thread = threading.Thread(target=lambda: drawn.append(float(torch.rand(1))))
+        thread.start()
+        thread.join()
+        return 1
+
+    model = ORTModule(Body(lambda self, x: self.first(x) * draw_elsewhere()))
+    model(torch.ones(3, 5))
+    assert drawn and float(torch.rand(1)) not in drawn
+
+
+# ---- What a graph has assumed
+
+
+@pytest.mark.parametrize("place", ["own class", "base", "subclass", "property"])
+def test_a_method_that_is_replaced_later(place):
+    def build():
+        class Base(nn.Module):
+            factor = property(lambda self: 2)
+
+            def helper(self, x):
+                return x.tanh()
+
+        class Layer(Base):
+            def forward(self, x):
+                return self.helper(x) * self.factor
+
+        return nn.Sequential(nn.Linear(5, 5), Layer())
+
+    def script(model):
+        before, layer = steps(model, 1), type(model[1])
+        match place:
+            case "own class":
+                layer.forward = lambda self, x: -x
+            case "property":
+                layer.factor = property(lambda self: 3)
+            case _:
+                (layer if place == "subclass" else layer.__base__).helper = lambda self, x: x.cos()
+        return before, steps(model, 2)
+
+    assert assert_as_eager(build, script).graphs[1].cause == "a method of a class was replaced"
+
+
+def test_hooks_for_all_modules_come_and_go():
+    def script(model):
+        results = steps(model, 1)
+        with nn.modules.module.register_module_forward_hook(lambda module, inputs, y: y + 1):
+            results += steps(model, 1)
+        return results + steps(model, 1)
+
+    assert_as_eager(lambda: Body(lambda self, x: self.second(self.first(x))), script)
+
+
+@pytest.mark.parametrize("make", [lambda: {"n": 1}, lambda: types.SimpleNamespace(n=1)], ids=["dict", "object"])
+def test_two_objects_that_are_later_one(make):
+    def forward(self, x, a, b):
+        if isinstance(a, dict):
+            a["n"] += 1
+            return self.first(x) * b["n"]
+        a.n += 1
+        return self.first(x) * b.n
+
+    assert_as_eager(lambda: Body(forward), lambda m: (m(rows(), make(), make()), m(rows(), one := make(), one)))
+
+
+def test_inputs_that_later_share_memory():
+    def script(model):
+        apart, near, far = (rows(), rows()), rows(4), rows(6)
+        return [model(*pair) for pair in (apart, (far[:3], far[3:]), (near[1:], near[:3]))], near, far
+
+    found = assert_as_eager(lambda: Body(lambda self, a, b: self.first(a.add_(1) * b)), script)
+    assert found.ort_calls == 2
+
+
+# ---- What backward reads
+
+strength = 1.0
+
+
+class Reversal(torch.autograd.Function):
+    strength = 1.0
+
+    @staticmethod
+    def forward(ctx, x, read):
+        ctx.read = read
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient * ctx.read(), None
+
+
+@pytest.mark.parametrize("by", ["function", "hook"])
+@pytest.mark.parametrize("place", ["global", "class", "module", "dict"])
+def test_a_setting_that_changes_between_forward_and_backward(place, by):
+    def forward(self, x):
+        read = {
+            "global": lambda: strength,
+            "class": lambda: Reversal.strength,
+            "module": lambda: self.strength,
+            "dict": lambda: self.settings.get("strength"),
+        }[place]
+        hidden = self.first(x) * self.strength
+        if by == "function":
+            return self.second(Reversal.apply(hidden, read))
+        hidden.register_hook(lambda gradient: gradient * read())
+        return self.second(hidden)
+
+    def script(model):
+        def set_to(value):
+            global strength
+            strength = Reversal.strength = model.strength = model.settings["strength"] = value
+
+        set_to(1.0)
+        loss = model(rows()).sum()
+        set_to(0.3)
+        loss.backward()
+
+    assert_as_eager(lambda: Body(forward, settings={}), script)
+
+
+def test_what_forward_puts_on_ctx_ends_no_graph():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.factor, None
+
+    found = assert_as_eager(lambda: Body(lambda self, x: Scaled.apply(self.first(x), self.factor), factor=0.5))
+    assert not found.graph_breaks
+
+
+def test_a_custom_backward_under_a_transform():
+    class Sign(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.sign())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, gradient: 3 * gradient)
+
+    assert_as_eager(lambda: Body(lambda self, x: self.first(torch.func.grad(lambda z: Sign.apply(z).sum())(x))))

@@ -1,0 +1,12 @@
+import pytest
+from eager_kit import assert_as_eager
+from random_modules import program
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 200))])
+def test_a_random_module_does_what_it_does_in_eager(seed):
+    description, build, script = program(seed)
+    print(description)
+    assert_as_eager(build, script)
