@@ -1,4 +1,4 @@
-"""Runs a script twice, with a model as it is and with it on ONNX Runtime, and compares all that the script gives back."""
+"""Runs a script twice, in eager and on ONNX Runtime, and compares all that it gives back."""
 
 import random
 
@@ -51,12 +51,12 @@ def assert_as_eager(build, script=steps, wrap=ORTModule, on_ort=True, **options)
     _, expected = outcome(build, script, lambda model: model)
     wrapped, actual = outcome(build, script, lambda model: wrap(model, {"torch_rng": True, **options}))
     (actual, structure), (expected, expected_structure) = map(pytree.tree_flatten, (actual, expected))
-    assert structure == expected_structure
+    assert structure == expected_structure, f"{actual}\n{expected}"
     for ours, theirs in zip(actual, expected, strict=True):
         if isinstance(theirs, torch.Tensor | float):
             torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True)
         else:
-            assert ours == theirs
+            assert ours == theirs, (ours, theirs)
     assert report(wrapped).ort_calls > 0 or not on_ort, str(report(wrapped))
     return report(wrapped)
 

@@ -46,9 +46,9 @@ h = h / (1 + h.abs().max().item())
 h = checkpoint(self.layers[{i}], h, use_reentrant=False)
 h = h + F.gelu(h).detach()
 h = h * 1; h[:, {i}] = 0
-with torch.no_grad(): extra = self.layers[{i}](h)\nh = h + extra
+with torch.no_grad(): extra = self.layers[{i}](h) | h = h + extra
 for n, layer in enumerate(self.layers[:2]): h = layer(h) * (n + 1)
-try: h = h + h[batch["index"]].sum(0)\nexcept IndexError: h = h * 3
+try: h = h + h[batch["index"]].sum(0) | except IndexError: h = h * 3
 h = h * getattr(self, "late", 1)
 self.dropout.train(not self.dropout.training)
 h = self.activation(h)
@@ -82,7 +82,7 @@ pass
 
 
 def _pick(lines, generator):
-    return generator.choice(lines).format(i=generator.randrange(3)).replace("\\n", "\n")
+    return generator.choice(lines).format(i=generator.randrange(3)).replace(" | ", "\n")
 
 
 def program(seed):

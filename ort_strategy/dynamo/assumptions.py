@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
+from ort_strategy.torch_compat.dynamo import is_found_from_frame
 from ort_strategy.torch_compat.modules import global_hook_tables
 from ort_strategy.torch_compat.private import OutputGraph, closure_variables
 
@@ -55,13 +56,9 @@ def _distinct_objects(output: OutputGraph) -> Iterator[list[str]]:
     """The sources of objects of one type, of which the graph changes some. It reads the others as they were before."""
     effects, by_type = output.side_effects, defaultdict(list)
     for value in effects.keepalive:
-        variable = effects.id_to_variable.get(id(value))
-        if (
-            variable
-            and (source := variable.source)
-            and not _MODULES_OWN.search(source.name)
-            and type(value).__name__ != "cell"
-        ):
+        variable: Any = effects.id_to_variable.get(id(value))
+        source = variable and variable.source
+        if is_found_from_frame(source) and not _MODULES_OWN.search(source.name) and not isinstance(value, CellType):
             by_type[type(value)].append((source.name, effects.is_modified(variable)))
     for group in by_type.values():
         if len(sources := list(dict(group))) > 1 and any(is_modified for _, is_modified in group):

@@ -95,11 +95,12 @@ def _storage_of(value: Any) -> Iterator[tuple[Any, Any]]:
         yield dict, vars(value)
 
 
-def _is_record(value: Any) -> bool:
-    """Whether it is a plain object, such as a batch, with tensors among its attributes or in containers there."""
+def _is_record(value: Any, depth: int = 2) -> bool:
+    """Whether it is a plain object, such as a batch, with tensors in it or in the objects near it."""
     if callable(value) or isinstance(value, torch.Tensor | ModuleType):
         return False
-    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(vars(value)))
+    leaves = pytree.tree_leaves(vars(value)) if hasattr(value, "__dict__") else ()
+    return any(isinstance(leaf, torch.Tensor) or (depth > 0 and _is_record(leaf, depth - 1)) for leaf in leaves)
 
 
 def _put_back(kind: Any, container: Any, original: Any, stand_in: Any) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
+from torch._dynamo.source import GlobalSource, LocalSource
+
 from ort_strategy.torch_compat.private import (
     FrameAction,
     FrameExecStrategy,
@@ -24,6 +26,13 @@ def source_value(output: OutputGraph, source: Source) -> Any:
     frame = output.root_tx
     cache: Any = {}
     return source.get_value({"L": frame.f_locals, "G": frame.f_globals}, {}, cache)
+
+
+def is_found_from_frame(source: Any) -> bool:
+    """Whether it starts at one of the frame's locals or globals. Some sources are only placeholders."""
+    while hasattr(source, "base"):
+        source = source.base
+    return isinstance(source, LocalSource | GlobalSource)
 
 
 @contextlib.contextmanager

@@ -92,7 +92,8 @@ def test_new_data_between_forward_and_backward(name):
 def test_batched_gradients():
     def script(model):
         x = rows().requires_grad_()
-        by_vmap = torch.vmap(lambda v, y=model(x)[0]: torch.autograd.grad(y, x, v))(torch.randn(4, 3, 5))
+        y = model(x)[0]
+        by_vmap = torch.vmap(lambda v: torch.autograd.grad(y, x, v))(torch.randn(4, 3, 5))
         return by_vmap, torch.autograd.functional.jacobian(model, x, vectorize=True)
 
     assert_as_eager(trunk, script)

@@ -14,7 +14,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.lists import SizeVariable
-from torch._dynamo.variables.misc import RandomVariable
+from torch._dynamo.variables.misc import RandomClassVariable, RandomVariable
 
 from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import Patch, around
@@ -27,6 +27,7 @@ def python_draws_its_own_numbers() -> Iterator[None]:
     with (
         patch.object(variables.UserDefinedObjectVariable, "is_supported_random", lambda _: False),
         patch.object(RandomVariable, "is_supported_random_obj", staticmethod(lambda _: False)),
+        patch.object(RandomClassVariable, "call_function", lambda *_: break_graph("A new random.Random")),
     ):
         yield
 
