@@ -38,7 +38,7 @@ def unguarded_assumptions(output: OutputGraph) -> Iterator[tuple[str, Check]]:
 def _traced_methods(output: OutputGraph) -> list[tuple[type, str, object]]:
     """Each class, from an object's own up to the one that defines a method, could get another."""
     traced = set(output.tracing_context.traced_code)
-    objects = (getattr(variable, "value", None) for variable in output.side_effects.id_to_variable.values())
+    objects = output.side_effects.keepalive
     bases = {base for value in objects for base in (value if isinstance(value, type) else type(value)).__mro__}
     names = {base: [name for name, member in vars(base).items() if _code_of(member) in traced] for base in bases}
     inherited = {(each, name) for each in bases for base in each.__mro__ for name in names[base]}

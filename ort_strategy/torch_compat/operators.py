@@ -15,7 +15,9 @@ from torch._ops import OpOverload, resolve_key
 aten = torch.ops.aten
 
 _AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
-_CHECKING = re.compile(r"(_assert_async|embedding|gather|index(_[a-z]+)?|nll_loss\w*_forward|scatter\w*|take)\.")
+_CHECKING = re.compile(
+    r"(_assert_async|cross_entropy|embedding|gather|index(_[a-z]+)?|nll_loss\w*_forward|scatter\w*|take)\."
+)
 
 
 def is_view(op: Any) -> bool:
@@ -46,7 +48,9 @@ def draws_random_numbers(op: Any, args: tuple[Any, ...]) -> bool:
 
 def may_raise(op: Any) -> bool:
     """Whether it fails for some values, such as an index that is out of range."""
-    return isinstance(op, OpOverload) and op.namespace == "aten" and bool(_CHECKING.match(op.__name__))
+    return (
+        isinstance(op, OpOverload) and op.namespace in ("aten", "ort_strategy") and bool(_CHECKING.match(op.__name__))
+    )
 
 
 def with_defaults(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

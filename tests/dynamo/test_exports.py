@@ -15,7 +15,7 @@ from ort_strategy import ORTModule, SkipCheck, UnsupportedError, report
 from ort_strategy.dynamo import cache_scopes, exporting
 from ort_strategy.dynamo.frames import FrameConverter
 from ort_strategy.errors import ORTWarning
-from ort_strategy.torch_compat.graph_cache import HAS_SCOPES, select_scope
+from ort_strategy.torch_compat.graph_cache import HAS_SCOPES, OUR_SCOPE, select_scope
 
 either_entry = pytest.mark.parametrize("wrap", [wrapped, by_dynamo])
 
@@ -389,9 +389,10 @@ def test_a_call_that_ends_leaves_dynamos_scope_to_a_later_one():
         select_scope(scope := select_scope(-1))
         return scope
 
-    first, second, third = cache_scopes.select(5), cache_scopes.select(6), cache_scopes.select(7)
-    for selection, expected in [(first, 7), (third, 6), (second, -1)]:
-        cache_scopes.undo(selection)
+    cache_scopes.SCOPE.enter()
+    cache_scopes.SCOPE.enter()
+    for expected in (OUR_SCOPE, -1):
+        cache_scopes.SCOPE.leave()
         assert current() == expected
 
 

@@ -134,7 +134,7 @@ def test_a_bad_index_is_torchs_error(device):
     table, index = leaf(device, 5, 3), torch.tensor([1, 2], device=device)
     with pytest.raises(IndexError, match="index out of range in self"):
         running_on_ort(lambda table, index: F.embedding(index, table).sin(), table, index)(table, index + 4)
-    with pytest.raises(RuntimeError, match="index 6 is out of bounds"):
+    with pytest.raises(IndexError, match="Target 6 is out of bounds"):
         running_on_ort(lambda x, y: F.cross_entropy(x.t(), y), table[:, :2], index)(table[:, :2], index * 3)
 
 
