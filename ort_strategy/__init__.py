@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ort_strategy.errors import ORTWarning as ORTWarning
     from ort_strategy.errors import UnsupportedError as UnsupportedError
     from ort_strategy.integrations.fabric import ORTFabricStrategy as ORTFabricStrategy
+    from ort_strategy.integrations.optimizers import fuse_optimizer as fuse_optimizer
     from ort_strategy.integrations.strategy import ORTStrategy as ORTStrategy
     from ort_strategy.module import ORTModule as ORTModule
     from ort_strategy.ops.bridges import register_autograd_bridge as register_autograd_bridge
@@ -32,6 +33,7 @@ _HOMES = {
     "Options": "options",
     "SkipCheck": "options",
     "UnsupportedError": "errors",
+    "fuse_optimizer": "integrations.optimizers",
     "register_autograd_bridge": "ops.bridges",
     "register_gradient": "ops.registry",
     "register_symbolic": "ops.registry",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ort_strategy.diagnostics.progress import announce_exports
 from ort_strategy.diagnostics.statistics import statistics_of
@@ -13,6 +14,7 @@ from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES
 from ort_strategy.integrations.deferred import DeferredStrategy
+from ort_strategy.integrations.optimizers import fuse_if_stock
 from ort_strategy.integrations.wrapping import is_metric, is_redirected, keep_bookkeeping_in_python
 from ort_strategy.options import Options, as_options
 
@@ -47,3 +49,7 @@ class ORTFabricStrategy(DeferredStrategy, Strategy):
         if self.is_global_zero:
             announce_exports(statistics_of(module), print)
         return super().setup_module(module)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        fuse_if_stock(optimizer)
+        return super().setup_optimizer(optimizer)

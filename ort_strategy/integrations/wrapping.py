@@ -19,6 +19,7 @@ from ort_strategy.dynamo.skip_rules import count_as_bookkeeping
 from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES
+from ort_strategy.integrations.optimizers import fuse_if_stock
 from ort_strategy.options import Options
 
 _LIGHTNING = tuple(f"{package}." for package in (*TRAINER_PACKAGES, *FABRIC_PACKAGES))
@@ -56,6 +57,7 @@ class Wrapping:
         keep_bookkeeping_in_python()
         self._tree = self._capture(options)
         self._tree.tracer.sampler.await_losses()
+        self._unfusers = [fuse_if_stock(optimizer) for optimizer in module.trainer.optimizers]
         announce_exports(statistics_of(module), module.print)
 
     def note_loss(self, loss: Tensor) -> None:
@@ -108,6 +110,8 @@ class Wrapping:
     def undo(self) -> None:
         self.end_step()
         self._tree.restore()
+        while self._unfusers:
+            self._unfusers.pop()()
         announce_exports(statistics_of(self.module), None)
 
     def _capture(self, options: Options) -> CapturedTree:

@@ -47,8 +47,8 @@ class Model(Net):
 def test_the_public_surface():
     assert dir(ort_strategy) == [
         *("DebugOptions", "LogLevel", "ORTFabricStrategy", "ORTModule", "ORTStrategy", "ORTWarning", "Options"),
-        *("SkipCheck", "UnsupportedError", "register_autograd_bridge", "register_gradient", "register_symbolic"),
-        *("report", "symbolic_override", "unregister_symbolic"),
+        *("SkipCheck", "UnsupportedError", "fuse_optimizer", "register_autograd_bridge", "register_gradient"),
+        *("register_symbolic", "report", "symbolic_override", "unregister_symbolic"),
     ]
     assert {getattr(ort_strategy, name).__module__ for name in ort_strategy.__all__} == {"ort_strategy"}
     assert not hasattr(ort_strategy, "ORTModel")
