@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from benchmarks import workloads
+from benchmarks.full_size import FULL_SIZE
 from benchmarks.others import OTHERS
 
 
@@ -34,7 +35,7 @@ class Case:
         sizes: dict[str, Any] = {"VOCAB": self.vocabulary or workloads.VOCAB}
         if self.length:
             sizes["_tokens"] = partial(workloads._tokens, length=self.length)
-        with mock.patch.multiple(workloads, WORKLOADS=workloads.WORKLOADS | OTHERS, **sizes):
+        with mock.patch.multiple(workloads, WORKLOADS=workloads.WORKLOADS | OTHERS | FULL_SIZE, **sizes):
             model, batches = workloads.build(self.workload)
         if self.layers:
             net: Any = model.net

@@ -126,6 +126,7 @@ _ORTMODULE_VARIABLES: dict[str, tuple[str, Reader]] = {
 }
 _HONOURED = {
     "ORTMODULE_LOG_LEVEL",
+    "ORT_STRATEGY_BFLOAT16",
     "ORT_STRATEGY_ISA",
     *(f"ORT_STRATEGY_{name.upper()}" for name in _READERS),
     *(variable for variable, _ in _ORTMODULE_VARIABLES.values()),

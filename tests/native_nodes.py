@@ -4,11 +4,11 @@ import os
 
 import pytest
 import torch
-from onnx import helper
+from onnx import TensorProto, helper
 
 import ort_strategy
 from ort_strategy.ir import NATIVE_DOMAIN
-from ort_strategy.runtime.native import usable_libraries
+from ort_strategy.runtime.native import bfloat16_level, usable_libraries
 from ort_strategy.runtime.ort import onnxruntime
 
 # .ci/sanitize names a folder whose lib/ is to be found before the installed one.
@@ -18,6 +18,12 @@ if folder := os.environ.get("KERNELS_UNDER_TEST"):
 
 # Gives a test the argument `library`, once for each instruction set. With none built, the test is skipped.
 each_library = pytest.mark.parametrize("library", usable_libraries(), ids=lambda library: library.isa)
+# The same for the bfloat16 kernels. Only the AVX-512 library needs the CPU's instructions; the others emulate them.
+each_bfloat16_library = pytest.mark.parametrize(
+    "library",
+    [library for library in usable_libraries() if library.isa != "avx512" or bfloat16_level()],
+    ids=lambda library: library.isa,
+)
 
 
 def strided(view):
@@ -30,7 +36,12 @@ def strided(view):
 
 def run_node(library, op, inputs, outputs=(torch.float32,), threads=2, **attributes):
     """The results of `op`, given its inputs and the dtypes of its outputs. None leaves either out."""
-    feeds = {f"x{i}": x.detach().contiguous().numpy() for i, x in enumerate(inputs) if x is not None}
+    given = {f"x{i}": x.detach().contiguous() for i, x in enumerate(inputs) if x is not None}
+    # NumPy has no bfloat16, so such an input is narrowed inside the model.
+    halves = [name for name, x in given.items() if x.dtype == torch.bfloat16]
+    casts = [helper.make_node("Cast", [f"wide_{name}"], [name], to=TensorProto.BFLOAT16) for name in halves]
+    feeds = {f"wide_{name}": given.pop(name).float().numpy() for name in halves}
+    feeds |= {name: x.numpy() for name, x in given.items()}
     results = {f"y{i}": torch.empty(0, dtype=dtype).numpy() for i, dtype in enumerate(outputs) if dtype is not None}
     node = helper.make_node(
         op,
@@ -40,7 +51,7 @@ def run_node(library, op, inputs, outputs=(torch.float32,), threads=2, **attribu
         threads=threads,
         **attributes,
     )
-    graph = helper.make_graph([node], op, _declare(feeds), _declare(results))
+    graph = helper.make_graph([*casts, node], op, _declare(feeds), _declare(results))
     opsets = [helper.make_opsetid("", 20), helper.make_opsetid(NATIVE_DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
 

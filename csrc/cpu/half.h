@@ -3,6 +3,9 @@
 // A 16-bit value sits in the low half of its 32-bit lane.
 #pragma once
 
+#include <array>
+#include <bit>
+
 #include "cpu/simd.h"
 
 namespace ort_strategy {
@@ -12,6 +15,41 @@ inline Floats from_bfloat16(Bits half) { return from_bits(half << 16); }
 inline Bits to_bfloat16(Floats x) {
   const Bits bits = to_bits(x);
   return x == x ? (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16 : Bits{} + 0x7fc0u;
+}
+
+using Halves = Vector<uint16_t>;
+
+// The AVX-512 library has the CPU's own bfloat16 instructions in the next two, so only a CPU with them may get here.
+// They are written as assembly so that the compiler uses none anywhere else. They take subnormal numbers as zero.
+inline Halves narrow(Floats x) {
+#if defined(__AVX512F__)
+  Halves halves;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+  return halves;
+#else
+  return __builtin_convertvector(to_bfloat16(x), Halves);
+#endif
+}
+
+// Each lane of `a` and of `b` holds two bfloat16 numbers. Adds both their products to that lane of `sums`.
+inline Floats dot_pairs(Floats a, Floats b, Floats sums) {
+#if defined(__AVX512F__)
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#else
+  const auto low = [](Floats x) { return from_bits(to_bits(x) << 16); };
+  const auto high = [](Floats x) { return from_bits(to_bits(x) & 0xffff0000u); };
+  return fma(low(a), low(b), fma(high(a), high(b), sums));
+#endif
+}
+
+inline Floats concatenate(Halves first, Halves second) {
+#if defined(__AVX512F__)
+  const __m512i lower = _mm512_castsi256_si512(reinterpret_cast<__m256i>(first));
+  return reinterpret_cast<Floats>(_mm512_maskz_inserti64x4(0xff, lower, reinterpret_cast<__m256i>(second), 1));
+#else
+  return std::bit_cast<Floats>(std::array{first, second});
+#endif
 }
 
 // What the exponent biases of float32 and float16 differ by, in the place of float32's exponent.

@@ -1,4 +1,19 @@
 // Tells Python which kernel libraries are safe to load. Built for the baseline instruction set.
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+// 0 if the CPU cannot multiply bfloat16, 1 if its vectors can, 2 if it has matrix units for that as well.
+extern "C" __attribute__((visibility("default"))) int ort_strategy_bfloat16_level() {
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  const bool vectors = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+  const bool matrices = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
+  return vectors ? 1 + matrices : 0;
+#else
+  return 0;
+#endif
+}
 
 // 0 for the portable library alone, 1 with AVX2, 2 with AVX-512 as well.
 extern "C" __attribute__((visibility("default"))) int ort_strategy_cpu_level() {

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.backends.cpu import CpuBackend, KernelProvider
+from ort_strategy.backends.cpu import Bfloat16, CpuBackend, KernelProvider
 from ort_strategy.backends.cuda import CudaBackend
 from ort_strategy.backends.onnx import OnnxBackend
 from ort_strategy.errors import UnsupportedDevice
@@ -24,7 +24,7 @@ def backend_for(device: torch.device) -> Backend:
     """Raises `UnsupportedDevice`."""
     if device.type == "cpu":
         kernels = kernel_library()
-        return CpuBackend(KernelProvider(kernels)) if kernels else OnnxBackend(Provider())
+        return CpuBackend(KernelProvider(kernels), Bfloat16.chosen_for(kernels)) if kernels else OnnxBackend(Provider())
     if device.type == "cuda":
         return CudaBackend.of(device)
     raise UnsupportedDevice(

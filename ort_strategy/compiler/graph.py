@@ -28,6 +28,7 @@ from ort_strategy.ir import Graph, Signature
 from ort_strategy.ir.arithmetic import operations_of
 from ort_strategy.ops.registry import user_gradients
 from ort_strategy.options import Options
+from ort_strategy.passes.gradients import may_have_custom_backward
 from ort_strategy.passes.partition import Backward
 from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.runtime.comparison import ComparedExecutor
@@ -51,6 +52,7 @@ class Program:
     forward: Graph
     backward: Backward
     operations: Count
+    has_custom_backward: bool
     compiled: dict[Present | None, Compiled] = field(default_factory=dict)
     """The plans so far. Forward's is under None."""
 
@@ -96,7 +98,8 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, en
     forward, backward = pipeline.split(joint, signature)
     if any(node.op is SUBGRAPH for node in backward.graph.nodes):
         entry.give_up("its backward runs a symbolic_override, which only this process could lower")
-    return Program(signature, convention, _obstacle_to_replay(joint), forward, backward, operations)
+    is_custom = may_have_custom_backward(module)
+    return Program(signature, convention, _obstacle_to_replay(joint), forward, backward, operations, is_custom)
 
 
 class _Plans:
@@ -149,7 +152,8 @@ class _Plans:
 
     def _compile(self, present: Present | None, refusal: str | None = None) -> Compiled:
         if present is None:
-            return self._pipeline.compile_forward(self._program.forward, refusal)
+            results = None if self._program.has_custom_backward else self._program.signature.results
+            return self._pipeline.compile_forward(self._program.forward, results, refusal)
         return self._pipeline.compile_backward(self._program.backward, present, refusal)
 
     def _executor(self, compiled: Compiled, present: Present | None) -> Executor:

@@ -72,8 +72,11 @@ class Pipeline:
         self._run(passes.partitioned, "forward", forward, forward, backward)
         return forward, backward
 
-    def compile_forward(self, graph: Graph, refusal: str | None) -> Compiled:
-        """Given a `refusal`, every operator stays in torch for that reason."""
+    def compile_forward(self, graph: Graph, results: int | None, refusal: str | None) -> Compiled:
+        """`results` is None if backward is not autograd's own. Given a `refusal`, every operator stays in torch."""
+        if results is not None and refusal is None:
+            graph = Graph.extract(graph.inputs, graph.nodes, graph.outputs)
+            self._run(self.backend.passes.forward, "forward", graph, graph, results)
         return self._compile("forward", graph, (), refusal)
 
     def compile_backward(self, backward: Backward, present: tuple[bool, ...], refusal: str | None) -> Compiled:

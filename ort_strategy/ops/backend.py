@@ -24,6 +24,11 @@ class Passes:
     """On ATen operators, while forward and backward are one graph."""
     partitioned: Sequence[Callable[[Graph, Any], None]] = ()
     """On the forward graph and its `Backward`, once it is known which values are saved."""
+    forward: Sequence[Callable[[Graph, int], None]] = ()
+    """On the ATen operators of a forward graph, and the number of its outputs that are results.
+
+    The rest serve only the derivative of those. The passes are left out if the user has written any of backward.
+    """
     backward: Sequence[Callable[[Graph], None]] = ()
     """On the ATen operators of a backward graph, once it is known which results have a gradient."""
     lowered: Sequence[Callable[[Any], None]] = ()

@@ -17,7 +17,11 @@ def mm(g: Builder, a: Tensor, b: Tensor) -> Tensor:
 
 @built_in(aten.addmm.default, aten.baddbmm.default)
 def addmm(g: Builder, bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar) -> Tensor:
-    product = a @ b if alpha == 1 else (a @ b) * alpha
+    return scaled_sum(bias, a @ b, beta, alpha)
+
+
+def scaled_sum(bias: Tensor, product: Tensor, beta: Scalar, alpha: Scalar) -> Tensor:
+    product = product if alpha == 1 else product * alpha
     # A bias times 0 is left out, NaN and all.
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 

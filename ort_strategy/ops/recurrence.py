@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_COMMON = "Tensor? batch_sizes, *, str cell, bool reverse"
+_COMMON = "Tensor? batch_sizes, *, str cell, bool reverse, bool bfloat16"
 
 _library = torch.library.Library("ort_strategy", "FRAGMENT")
 _library.define(
@@ -34,7 +34,7 @@ RECURRENT_LAYERS = [
 
 
 @torch.library.register_fake(RECURRENCE, lib=_library)
-def _traced_recurrence(input_terms: Tensor, initial: Tensor, *_: Any, cell: str, reverse: bool) -> tuple[Tensor, ...]:
+def _traced_recurrence(input_terms: Tensor, initial: Tensor, *_: Any, cell: str, **__: Any) -> tuple[Tensor, ...]:
     rows, width = input_terms.shape[0], initial.shape[2]
     shapes = (rows, width), initial.shape, (rows, width), (rows, _SAVED_FOR_EACH_UNIT[cell] * width)
     return tuple(map(initial.new_empty, shapes))
@@ -42,7 +42,7 @@ def _traced_recurrence(input_terms: Tensor, initial: Tensor, *_: Any, cell: str,
 
 @torch.library.register_fake(RECURRENCE_GRADIENT, lib=_library)
 def _traced_gradient(
-    d_output: Tensor, d_final: Tensor, weight: Tensor, *_: Any, cell: str, reverse: bool
+    d_output: Tensor, d_final: Tensor, weight: Tensor, *_: Any, cell: str, **__: Any
 ) -> tuple[Tensor, ...]:
     """Only in a GRU do the hidden state's terms have another gradient than the input's."""
     rows, gates = d_output.shape[0], weight.shape[0]

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from ort_strategy.errors import UnsupportedError
-from ort_strategy.ir import Prim, Shape, Size, Value, layout_of, numel, same_shape, same_size
+from ort_strategy.ir import HALF_DTYPES, Prim, Shape, Size, Value, layout_of, numel, same_shape, same_size
 from ort_strategy.ir.layout import channels_last
 from ort_strategy.ir.types import plain
 
@@ -31,6 +31,13 @@ def _binary(prim: Prim) -> Callable[["Tensor", Operand], "Tensor"]:
 
 def _reflected(prim: Prim) -> Callable[["Tensor", Operand], "Tensor"]:
     return lambda x, y: x.g.pointwise(prim, y, x)
+
+
+def _holds(x: Value, half: torch.dtype) -> bool:
+    """Whether it is a float32 stand-in for a value of that dtype."""
+    if x.node is None or x.type.dtype != torch.float32:
+        return False
+    return x.node.kwargs["to"] == half if x.op is Prim.ROUND else x.op is Prim.CAST and x.node.args[0].dtype == half
 
 
 @dataclass(eq=False, repr=False)
@@ -96,6 +103,19 @@ class Tensor(Value):
             return self
         if self.node and self.op is Prim.ROUND and self.node.kwargs["to"] == dtype:
             return self.node.args[0].to(dtype)
+        if (
+            self.node
+            and dtype in HALF_DTYPES
+            and not self.g.backend.holds_halves
+            and _holds(layout_of(self).base, dtype)
+        ):
+            source: Tensor = self.node.args[0].to(dtype)
+            # All views of a value then share one narrow copy.
+            return (
+                source
+                if self.op is Prim.CAST
+                else self.g.primitive(self.op, [source], dtype, self.shape, **self.node.kwargs)
+            )
         return self.g.primitive(Prim.CAST, [self], dtype, self.shape)
 
     def copy(self) -> "Tensor":

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ort_strategy.ir.graph import leaves, map_arguments
+from ort_strategy.ops.registry import user_gradients, user_symbolics
 
 Function = Callable[..., Any]
 
@@ -39,3 +40,17 @@ def with_gradient(
             return gradients
 
     return Overridden.apply(*tensors)
+
+
+def may_have_custom_backward(module: fx.GraphModule) -> bool:
+    """Of Dynamo's graph: whether a Function, a hook or a registration may give more than forward's derivative."""
+    nodes = [node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes]
+    calls = [node.target for node in nodes if node.op in ("call_function", "call_method")]
+    return bool(user_gradients() or user_symbolics()) or not all(map(_has_stock_backward, calls))
+
+
+def _has_stock_backward(target: Any) -> bool:
+    name, home = getattr(target, "__name__", str(target)), getattr(target, "__module__", None) or ""
+    if "hook" in name or "apply" in name or home.startswith("torch._dynamo._trace_wrapped"):
+        return False
+    return isinstance(target, str) or home.partition(".")[0] in ("torch", "_operator", "builtins", "math")

@@ -54,6 +54,13 @@ def usable_libraries() -> list[KernelLibrary]:
     return [KernelLibrary(path, isa) for isa, path in paths.items() if path]
 
 
+@functools.cache
+def bfloat16_level() -> int:
+    """0 if this CPU cannot multiply bfloat16, 1 if its vectors can, and 2 if it has matrix units for that too."""
+    probe = installed_library("cpu_probe")
+    return ctypes.CDLL(str(probe)).ort_strategy_bfloat16_level() if probe else 0
+
+
 def installed_library(name: str) -> Path | None:
     """An editable install keeps the libraries apart from the source, so every folder of the package is searched."""
     paths = (Path(folder, "lib", f"{name}.so") for folder in ort_strategy.__path__)

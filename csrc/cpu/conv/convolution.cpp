@@ -1,6 +1,7 @@
 // Convolutions of channels-last images in one to three dimensions, as gathered products. The input's gradient is the
 // transposed convolution, and the reverse.
 #include "cpu/conv/convolution_plan.h"
+#include "cpu/conv/paired_tensor.h"
 #include "cpu/conv/winograd.h"
 #include "cpu/gemm/gathered_product.h"
 
@@ -51,15 +52,21 @@ struct Convolution {
 
   void operator()(Threads threads, Tensor<int64_t> result_shape, Tensor<float> x, Tensor<float> filters,
                   std::optional<Tensor<float>> bias, Output<float> result) const {
-    const Shape shape = shape_in(result_shape);
+    convolve(threads, shape_in(result_shape), x, filters, bias, result, false);
+  }
+
+  // With `pairs`, each element of `x` and of `filters` holds two source channels.
+  void convolve(Threads threads, const Shape& shape, const Tensor<float>& x, const Tensor<float>& filters,
+                const std::optional<Tensor<float>>& bias, Output<float> result, bool pairs) const {
     const ConvolutionPlan plan(sliding, x.shape, filters.shape, shape, transposed);
+    require(!pairs || !plan.depthwise, "a depthwise convolution has no pairs of channels");
     require(!bias || bias->count() == plan.target.channels, "a convolution needs one bias for each channel");
     float* const y = result.allocate(shape);
     if (plan.target.count() == 0) return;
     threads = threads.for_work(plan.work());
     const Scratch<float> packed(plan.packed_count());
     plan.pack(threads, filters.data, packed.data());
-    if (is_gradient && transposed && !bias && winograd::suits(plan))
+    if (is_gradient && !pairs && transposed && !bias && winograd::suits(plan))
       return winograd::input_gradient(threads, plan, x.data, packed.data(), y);
 
     // Tasks split the pixels, and the channels too where pixels are few.
@@ -87,7 +94,8 @@ struct Convolution {
                               .result = y + panel.target_channel,
                               .result_rows = &targets[first],
                               .depthwise = plan.depthwise,
-                              .bias = bias ? bias->data + panel.target_channel : nullptr});
+                              .bias = bias ? bias->data + panel.target_channel : nullptr,
+                              .pairs = pairs});
         }
       }
     });
@@ -101,13 +109,19 @@ struct ConvolutionFilterGrad {
 
   void operator()(Threads threads, Tensor<int64_t> filters_shape, Tensor<float> x, Tensor<float> gradient,
                   Output<float> result) const {
-    const Shape shape = shape_in(filters_shape);
+    correlate(threads, shape_in(filters_shape), x, gradient, result, false);
+  }
+
+  // With `pairs`, each element of `x` and of `gradient` holds two images.
+  void correlate(Threads threads, const Shape& shape, const Tensor<float>& x, const Tensor<float>& gradient,
+                 Output<float> result, bool pairs) const {
     const ConvolutionPlan plan(sliding, x.shape, shape, gradient.shape, false);
+    require(!pairs || !plan.depthwise, "a depthwise convolution takes no pairs");
     float* const filters = result.allocate(shape);
     const int64_t pixels = plan.target.pixels();
     if (pixels == 0) return std::fill(filters, filters + element_count(shape), 0.0f);
     threads = threads.for_work(plan.work());
-    if (winograd::suits(plan)) {
+    if (!pairs && winograd::suits(plan)) {
       const Scratch<float> packed(plan.packed_count());
       winograd::filter_gradient(threads, plan, x.data, gradient.data, packed.data());
       return plan.unpack(threads, packed.data(), 1, filters);
@@ -125,7 +139,8 @@ struct ConvolutionFilterGrad {
         const auto [first, last] = share(end - begin, bands, index);
         const Band band(plan, x.data, plan.phases[0], begin + first, last - first);
         const Matrix gradients = Matrix{gradient.data, {plan.target.channels}}.from(begin + first, 0);
-        add_band(plan, band, gradients, last - first, rows, &sums[task / parts * plan.packed_count()], index > 0);
+        add_band(plan, band, gradients, last - first, rows, &sums[task / parts * plan.packed_count()], index > 0,
+                 pairs);
       }
     });
     plan.unpack(threads, sums.data(), copies, filters);
@@ -133,7 +148,7 @@ struct ConvolutionFilterGrad {
 
   // `rows` is a range of the packed rows, counted through all panels.
   static void add_band(const ConvolutionPlan& plan, const Band& band, Matrix gradients, int64_t pixels,
-                       std::pair<int64_t, int64_t> rows, float* sums, bool started) {
+                       std::pair<int64_t, int64_t> rows, float* sums, bool started, bool pairs) {
     constexpr int64_t kMostPixels = 192;
     PackedMatrix packed(kMostPixels, kTileColumns);
     const int64_t blocks = ceil_div(pixels, kMostPixels);
@@ -153,12 +168,41 @@ struct ConvolutionFilterGrad {
                   sums + panel.start + row * panel.width,
                   sum_rows.data(),
                   started || block > 0,
-                  plan.depthwise});
+                  plan.depthwise,
+                  nullptr,
+                  false,
+                  pairs});
       }
     }
   }
 };
 
+// The same two in bfloat16, whether the operands are stored so or in float32. A group's source channels must be even.
+struct HalfConvolution : Convolution {
+  using Convolution::Convolution;
+
+  void operator()(Threads threads, Tensor<int64_t> result_shape, Tensor<void> x, Tensor<void> filters,
+                  std::optional<Tensor<float>> bias, Output<float> result) const {
+    require(x.rank() > 2 && filters.rank() > 2, "a convolution's tensors have too few dimensions");
+    const PairedTensor images(threads, x, x.rank() - 1), paired_filters(threads, filters, transposed ? 0 : 1);
+    convolve(threads, shape_in(result_shape), images.tensor(), paired_filters.tensor(), bias, result, true);
+  }
+};
+
+struct HalfConvolutionFilterGrad : ConvolutionFilterGrad {
+  using ConvolutionFilterGrad::ConvolutionFilterGrad;
+
+  void operator()(Threads threads, Tensor<int64_t> filters_shape, Tensor<void> x, Tensor<void> gradient,
+                  Output<float> result) const {
+    require(x.rank() > 2 && gradient.rank() > 2 && x.size(0) == gradient.size(0),
+            "a convolution's images do not match");
+    const PairedTensor images(threads, x, 0), gradients(threads, gradient, 0);
+    correlate(threads, shape_in(filters_shape), images.tensor(), gradients.tensor(), result, true);
+  }
+};
+
+const Operator<HalfConvolution> half_convolution("HalfConvolution");
+const Operator<HalfConvolutionFilterGrad> half_convolution_filter_grad("HalfConvolutionFilterGrad");
 const Operator<Convolution> convolution("Convolution");
 const Operator<ConvolutionFilterGrad> convolution_filter_grad("ConvolutionFilterGrad");
 

@@ -7,8 +7,10 @@
 namespace ort_strategy {
 namespace {
 
+enum Kind { kDense, kDepthwise, kPairs, kKinds };
+
 // Rows from `height` on repeat the last one. The last vector has `last_lanes` columns.
-template <int kRows, int kVectors, bool kDepthwise>
+template <int kRows, int kVectors, int kKind>
 [[gnu::always_inline]] inline void multiply_tile(const GatheredProduct& product, int64_t first, int64_t height,
                                                  int64_t last_lanes) {
   const auto lanes = [&](int j) { return j + 1 < kVectors ? kLanes : last_lanes; };
@@ -52,7 +54,8 @@ template <int kRows, int kVectors, bool kDepthwise>
       const float* pixel = a[i] + *step;
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j)
-        sums[i][j] = fma(kDepthwise ? load(pixel + j * kLanes) : splat(*pixel), row[j], sums[i][j]);
+        sums[i][j] = kKind == kDepthwise ? fma(load(pixel + j * kLanes), row[j], sums[i][j])
+                                         : multiply_add<kKind == kPairs>(*pixel, row[j], sums[i][j]);
     }
   }
 
@@ -60,29 +63,30 @@ template <int kRows, int kVectors, bool kDepthwise>
   for_each_sum([&](Floats& sum, float* at, int j) { store_lanes(at, sum, lanes(j)); });
 }
 
-template <int kVectors, bool kDepthwise>
+template <int kVectors, int kKind>
 [[gnu::flatten]] void multiply_panel(const GatheredProduct product) {
   const int64_t rows = product.size.rows, last_lanes = product.size.columns - (kVectors - 1) * kLanes;
   int64_t row = 0;
   for (; last_lanes == kLanes && row + kTileRows <= rows; row += kTileRows)
-    multiply_tile<kTileRows, kVectors, kDepthwise>(product, row, kTileRows, kLanes);
+    multiply_tile<kTileRows, kVectors, kKind>(product, row, kTileRows, kLanes);
   constexpr int kFewRows = 4;
   for (; rows - row > kFewRows; row += kTileRows)
-    multiply_tile<kTileRows, kVectors, kDepthwise>(product, row, rows - row, last_lanes);
+    multiply_tile<kTileRows, kVectors, kKind>(product, row, rows - row, last_lanes);
   if (rows - row > 2)
-    multiply_tile<kFewRows, kVectors, kDepthwise>(product, row, rows - row, last_lanes);
+    multiply_tile<kFewRows, kVectors, kKind>(product, row, rows - row, last_lanes);
   else if (row < rows)
-    multiply_tile<2, kVectors, kDepthwise>(product, row, rows - row, last_lanes);
+    multiply_tile<2, kVectors, kKind>(product, row, rows - row, last_lanes);
 }
 
 constexpr auto kPanelKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{multiply_panel<kIndex / 2 + 1, kIndex % 2 == 1>...};
-}(std::make_integer_sequence<int, 2 * kTileVectors>());
+  return std::array{multiply_panel<kIndex / kKinds + 1, kIndex % kKinds>...};
+}(std::make_integer_sequence<int, kKinds * kTileVectors>());
 
 }  // namespace
 
 void multiply(const GatheredProduct& product) {
-  kPanelKernels[(ceil_div(product.size.columns, kLanes) - 1) * 2 + product.depthwise](product);
+  const Kind kind = product.pairs ? kPairs : product.depthwise ? kDepthwise : kDense;
+  kPanelKernels[(ceil_div(product.size.columns, kLanes) - 1) * kKinds + kind](product);
 }
 
 }  // namespace ort_strategy

@@ -24,6 +24,7 @@ struct GatheredProduct {
   bool depthwise = false;       // Column j reads the image j elements further on, in whole vectors.
   const float* bias = nullptr;  // Added to each row, unless the product accumulates.
   bool chained = false;         // Sums start from what is added, rather than meet it at the end.
+  bool pairs = false;           // Both operands hold pairs of bfloat16. Never with `depthwise`.
 };
 
 void multiply(const GatheredProduct& product);

@@ -33,10 +33,11 @@ struct Block {
 // Cuts the right operand into blocks, numbered down the depth first.
 class Blocks {
  public:
-  explicit Blocks(ProductSize size, bool narrow = false) : size_(size) {
+  // `per_step` elements along the depth share a lane.
+  explicit Blocks(ProductSize size, int64_t per_step = 1, bool narrow = false) : size_(size) {
     static const int64_t floats = std::clamp<int64_t>(l2_cache_bytes() / 2, 128 << 10, 768 << 10) / sizeof(float);
-    depth_ = even_block(size.depth, kMostDepth, kLanes);
-    const int64_t panels = narrow ? 3 : floats / depth_ / kTileColumns;
+    depth_ = even_block(size.depth, kMostDepth * per_step, kLanes * per_step);
+    const int64_t panels = narrow ? 3 : floats * per_step / depth_ / kTileColumns;
     columns_ = even_block(size.columns, panels * kTileColumns, kTileColumns);
   }
 
@@ -61,6 +62,7 @@ Result part_for(const Block& block, Result result) {
 }
 
 // Multiplies up to kTileRows rows of `a` by a block of `b`.
+template <bool kPairs>
 [[gnu::flatten]] void multiply_strip(int64_t height, Matrix a, const PackedMatrix& b, const Block& block, Result result,
                                      Lookahead& next_a, Lookahead& next_b) {
   Strip strip;
@@ -75,15 +77,16 @@ Result part_for(const Block& block, Result result) {
   // Whole tiles are inlined, which matters to a shallow product.
   for (; height == kTileRows && column + kTileColumns <= block.size.columns; column += kTileColumns) {
     const float* panel = b.panel(block.first_column + column) + block.first_depth * kTileColumns;
-    multiply_tile<kTileRows, kTileVectors>(strip, panel, kTileColumns, column, kLanes,
-                                           next_a.finished() ? next_b : next_a);
+    multiply_tile<kTileRows, kTileVectors, kPairs>(strip, panel, kTileColumns, column, kLanes,
+                                                   next_a.finished() ? next_b : next_a);
   }
   for (; column < block.size.columns; column += kTileColumns) {
     const int64_t width = std::min<int64_t>(kTileColumns, block.size.columns - column),
                   vectors = ceil_div(width, kLanes);
     const int64_t b_step = b.panel_width(block.first_column + column);
-    tile_kernel(height, vectors)(strip, b.panel(block.first_column + column) + block.first_depth * b_step, b_step,
-                                 column, width - (vectors - 1) * kLanes, next_a.finished() ? next_b : next_a);
+    tile_kernel<kPairs>(height, vectors)(strip, b.panel(block.first_column + column) + block.first_depth * b_step,
+                                         b_step, column, width - (vectors - 1) * kLanes,
+                                         next_a.finished() ? next_b : next_a);
   }
 }
 
@@ -100,14 +103,18 @@ bool finish_if_empty(ProductSize size, Result result) {
 
 // A part of a product, worked off one band of rows and one block at a time. It is meant for one thread, but another
 // that has run out of work may join in: cores that are shared or wake late seldom finish together.
+template <class Operand>
 class Part {
+  static constexpr bool kPairs = std::is_same_v<Operand, HalfMatrix>;
+  static constexpr int64_t kPerStep = kPairs ? 2 : 1;
+
  public:
-  Part(ProductSize size, Matrix a, Matrix b, Result result)
+  Part(ProductSize size, Operand a, Operand b, Result result)
       : a_(a),
         b_(b),
         result_(result),
         // A few rows are soon through a block. Narrow ones leave them less to wait for, and less to fetch again.
-        blocks_(size, size.rows <= 2 * kRowsPerBand && a.columns.contiguous()),
+        blocks_(size, kPerStep, size.rows <= 2 * kRowsPerBand && a.columns.contiguous()),
         bands_(ceil_div(size.rows, kRowsPerBand)),
         blocks_done_(bands_) {
     std::uninitialized_value_construct_n(blocks_done_.data(), bands_);
@@ -117,8 +124,9 @@ class Part {
     const int64_t turns = blocks_.count() * bands_;
     if (next_turn_ >= turns) return;
     const ProductSize largest = blocks_[0].size;
-    PackedMatrix packed_b(largest.depth, largest.columns);
-    const Scratch<float> packed_a(a_.columns.contiguous() ? 0 : kRowsPerBand / kTileRows * panel_stride(largest.depth));
+    const int64_t steps = ceil_div(largest.depth, kPerStep);
+    PackedMatrix packed_b(steps, largest.columns);
+    const Scratch<float> packed_a(kRowsPerBand / kTileRows * panel_stride(steps));
 
     for (int64_t turn = next_turn_++; turn < turns;) {
       const int64_t index = turn / bands_;
@@ -145,25 +153,36 @@ class Part {
     return {b_.from(block.first_depth, block.first_column), block.size.depth, block.size.columns};
   }
 
-  // Contiguous rows of `a` are read in place, and `panels` is null. Others are packed there.
+  // Contiguous rows of `a` are taken a strip at a time. Others are packed into `panels`, the whole band at once.
   void multiply_band(int64_t top, const Block& block, float* panels, const PackedMatrix& b, Lookahead& next_b) const {
-    const int64_t depth = block.size.depth, stride = panel_stride(depth), step = panels ? kRowsPerBand : kTileRows;
+    const bool packs = !a_.columns.contiguous();
+    const int64_t depth = block.size.depth, steps = ceil_div(depth, kPerStep), stride = panel_stride(steps);
+    const int64_t at_once = packs ? kRowsPerBand : kTileRows;
     const Result target = part_for(block, result_);
-    for (int64_t first = top; first < std::min(top + kRowsPerBand, block.size.rows); first += step) {
-      const Matrix rows = a_.from(first, block.first_depth);
-      const int64_t count = std::min(step, block.size.rows - first);
-      const int64_t following = std::min(step, block.size.rows - first - count);
+    for (int64_t first = top; first < std::min(top + kRowsPerBand, block.size.rows); first += at_once) {
+      const Operand rows = a_.from(first, block.first_depth);
+      const int64_t count = std::min(at_once, block.size.rows - first);
+      const int64_t following = std::min(at_once, block.size.rows - first - count);
       Lookahead next_a = following > 0 ? Lookahead(rows.from(count, 0), following, depth) : Lookahead();
-      if (panels) pack_narrow_panels(rows.transposed(), depth, count, panels, stride);
+      if (packs) pack_narrow_panels(rows.transposed(), depth, count, panels, stride);
       for (int64_t row = 0; row < count; row += kTileRows) {
-        const Matrix strip = panels ? Matrix{panels + row / kTileRows * stride, {1}, {kTileRows}} : rows;
-        multiply_strip(std::min<int64_t>(kTileRows, count - row), strip, b, {0, 0, block.size},
-                       target.from(first + row, 0), next_a, next_b);
+        const Matrix strip =
+            packs ? Matrix{panels + row / kTileRows * stride, {1}, {kTileRows}} : as_strip(rows, count, depth, panels);
+        multiply_strip<kPairs>(std::min<int64_t>(kTileRows, count - row), strip, b,
+                               {0, 0, {count, block.size.columns, steps}}, target.from(first + row, 0), next_a, next_b);
       }
     }
   }
 
-  const Matrix a_, b_;
+  static Matrix as_strip(Matrix rows, int64_t, int64_t, float*) { return rows; }
+
+  static Matrix as_strip(HalfMatrix rows, int64_t height, int64_t depth, float* memory) {
+    const int64_t stride = round_up(ceil_div(depth, 2), kLanes);
+    pair_along_rows(rows, height, depth, memory, stride);
+    return {memory, {stride}};
+  }
+
+  const Operand a_, b_;
   const Result result_;
   const Blocks blocks_;
   const int64_t bands_;
@@ -190,29 +209,14 @@ ProductSize choose_part_size(ProductSize size, int64_t threads, bool packs_a) {
   return best;
 }
 
-}  // namespace
-
-void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result) {
-  if (finish_if_empty(size, result)) return;
-  const Blocks blocks(size);
-  Lookahead nothing;
-  for (int64_t index = 0, count = blocks.count(); index < count; ++index) {
-    const Block block = blocks[index];
-    const Result target = part_for(block, result);
-    for (int64_t row = 0; row < size.rows; row += kTileRows) {
-      multiply_strip(std::min<int64_t>(kTileRows, size.rows - row), a.from(row, block.first_depth), b, block,
-                     target.from(row, 0), nothing, nothing);
-    }
-  }
-}
-
-void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result) {
+template <class Operand>
+void in_parts(Threads threads, ProductSize size, Operand a, Operand b, Result result) {
   if (finish_if_empty(size, result)) return;
   threads = threads.for_work(size.work());
   if (threads.count() == 1) return Part(size, a, b, result).work();
 
   const ProductSize most = choose_part_size(size, threads.count(), !a.columns.contiguous());
-  std::deque<Part> parts;
+  std::deque<Part<Operand>> parts;
   for (int64_t row = 0; row < size.rows; row += most.rows) {
     for (int64_t column = 0; column < size.columns; column += most.columns) {
       const ProductSize part{std::min(most.rows, size.rows - row), std::min(most.columns, size.columns - column),
@@ -223,6 +227,42 @@ void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result) 
   threads.for_each(std::ssize(parts), [&](int64_t own) {
     for (size_t i = 0; i < parts.size(); ++i) parts[(own + i) % parts.size()].work();
   });
+}
+
+template <bool kPairs>
+void by_packed(ProductSize size, Matrix a, const PackedMatrix& b, Result result) {
+  if (finish_if_empty(size, result)) return;
+  const Blocks blocks(size);
+  Lookahead nothing;
+  for (int64_t index = 0, count = blocks.count(); index < count; ++index) {
+    const Block block = blocks[index];
+    const Result target = part_for(block, result);
+    for (int64_t row = 0; row < size.rows; row += kTileRows) {
+      multiply_strip<kPairs>(std::min<int64_t>(kTileRows, size.rows - row), a.from(row, block.first_depth), b, block,
+                             target.from(row, 0), nothing, nothing);
+    }
+  }
+}
+
+}  // namespace
+
+void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result) {
+  by_packed<false>(size, a, b, result);
+}
+
+void multiply(ProductSize size, HalfMatrix a, const PackedMatrix& pairs, Result result) {
+  const int64_t steps = ceil_div(size.depth, 2), stride = round_up(steps, kLanes);
+  const Scratch<float> rows(size.rows * stride);
+  pair_along_rows(a, size.rows, size.depth, rows.data(), stride);
+  by_packed<true>({size.rows, size.columns, steps}, {rows.data(), {stride}}, pairs, result);
+}
+
+void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result) {
+  in_parts(threads, size, a, b, result);
+}
+
+void gemm(Threads threads, ProductSize size, HalfMatrix a, HalfMatrix b, Result result) {
+  in_parts(threads, size, a, b, result);
 }
 
 }  // namespace ort_strategy

@@ -1,9 +1,10 @@
-// Float32 matrix products. Every element of a result is summed in one fixed order, whatever the number of threads.
+// Matrix products. Every element of a result is summed in float32, in one fixed order whatever the number of threads.
 #pragma once
 
 #include <cstdint>
 
 #include "cpu/gemm/matrix.h"
+#include "cpu/gemm/pairs.h"
 #include "cpu/scratch.h"
 #include "cpu/simd.h"
 #include "cpu/threads.h"
@@ -39,6 +40,7 @@ class Panels {
   Panels(int64_t depth, int64_t columns) : memory_(depth * round_up(columns, kLanes)) {}
 
   void pack(Matrix source, int64_t depth, int64_t columns);
+  void pack(HalfMatrix source, int64_t depth, int64_t columns);  // As pairs, which take half the depth.
   bool all_finite() const;
 
   // The panel that starts at `column`, and the length of its rows. The last one is padded with zeros to whole vectors.
@@ -52,6 +54,9 @@ class Panels {
 
 using PackedMatrix = Panels<kTileColumns>;
 
+template <>
+void PackedMatrix::pack(HalfMatrix source, int64_t depth, int64_t columns);
+
 // The length of the fewest equal blocks, none longer than `most`, that cover `total`.
 constexpr int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
   return total <= most ? total : round_up(ceil_div(total, ceil_div(total, most)), multiple);
@@ -60,9 +65,11 @@ constexpr int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
 // The product on the calling thread, for operands that are in cache or used many times. `size` may cover just the top
 // left of `b`. `a` is read in place, and its columns cannot be picked.
 void multiply(ProductSize size, Matrix a, const PackedMatrix& b, Result result);
+void multiply(ProductSize size, HalfMatrix a, const PackedMatrix& pairs, Result result);
 
 // The product of any two matrices.
 void gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result result);
+void gemm(Threads threads, ProductSize size, HalfMatrix a, HalfMatrix b, Result result);
 
 // Whether enough of `a` seems to be zeros, as after a ReLU, for `sparse_gemm` to be the quicker.
 bool is_worth_skipping_zeros(ProductSize size, Matrix a);
@@ -72,5 +79,6 @@ void sparse_gemm(Threads threads, ProductSize size, Matrix a, Matrix b, Result r
 
 // Copies `source` into panels of kTileRows columns and `depth` rows, which start `panel_stride` apart.
 void pack_narrow_panels(Matrix source, int64_t depth, int64_t columns, float* panels, int64_t panel_stride);
+void pack_narrow_panels(HalfMatrix source, int64_t depth, int64_t columns, float* panels, int64_t panel_stride);
 
 }  // namespace ort_strategy

@@ -12,15 +12,16 @@ namespace ort_strategy {
 class Lookahead {
  public:
   Lookahead() = default;
-  Lookahead(Matrix source, int64_t rows, int64_t columns) {
+  Lookahead(auto source, int64_t rows, int64_t columns) {
     if (!source.columns.contiguous()) {
       source = source.transposed();
       std::swap(rows, columns);
     }
     if (!source.columns.contiguous()) return;
-    source_ = source;
+    start_ = reinterpret_cast<uintptr_t>(source.data);
+    bytes_between_ = {source.rows.stride * source.element_size, source.rows.picks};
     rows_ = rows;
-    bytes_per_row_ = columns * sizeof(float);
+    bytes_per_row_ = columns * source.element_size;
   }
 
   bool finished() const { return row_ == rows_ && line_ >= row_end_; }
@@ -28,7 +29,7 @@ class Lookahead {
   void fetch_line() {
     if (line_ >= row_end_) {
       if (row_ == rows_) return;
-      const auto start = reinterpret_cast<uintptr_t>(source_.row(row_++));
+      const uintptr_t start = start_ + bytes_between_[row_++];
       line_ = start / 64 * 64;
       row_end_ = start + bytes_per_row_;
     }
@@ -37,9 +38,9 @@ class Lookahead {
   }
 
  private:
-  Matrix source_{};
+  Axis bytes_between_{};
   int64_t row_ = 0, rows_ = 0;
-  uintptr_t line_ = 0, row_end_ = 0, bytes_per_row_ = 0;
+  uintptr_t start_ = 0, line_ = 0, row_end_ = 0, bytes_per_row_ = 0;
 };
 
 // About one line every hundred cycles, which main memory can sustain.
@@ -68,7 +69,7 @@ template <int kVectors>
   }
 }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPairs>
 void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t column, int64_t last_lanes,
                    Lookahead& lookahead) {
   Floats sums[kRows][kVectors];
@@ -91,9 +92,9 @@ void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t c
     for (int j = 0; j < kVectors; ++j) row[j] = load(b + j * kLanes);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const Floats factor = splat(a[i][k]);
+      const float factor = a[i][k];
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(factor, row[j], sums[i][j]);
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add<kPairs>(factor, row[j], sums[i][j]);
     }
     k += a_step;
     b += b_step;
@@ -110,10 +111,14 @@ void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t c
   for (int i = 0; i < kRows; ++i) write_sums(sums[i], strip.addend[i], strip.result[i], column, last_lanes);
 }
 
+template <bool kPairs>
 inline constexpr auto kTileKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1>...};
+  return std::array{multiply_tile<kIndex / kTileVectors + 1, kIndex % kTileVectors + 1, kPairs>...};
 }(std::make_integer_sequence<int, kTileRows * kTileVectors>());
 
-inline auto tile_kernel(int64_t rows, int64_t vectors) { return kTileKernels[(rows - 1) * kTileVectors + vectors - 1]; }
+template <bool kPairs>
+auto tile_kernel(int64_t rows, int64_t vectors) {
+  return kTileKernels<kPairs>[(rows - 1) * kTileVectors + vectors - 1];
+}
 
 }  // namespace ort_strategy

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 namespace ort_strategy {
 
@@ -24,6 +25,7 @@ struct Axis {
 };
 
 struct Matrix {
+  static constexpr int64_t element_size = sizeof(float);
   const float* data;
   Axis rows, columns{1};
 
@@ -56,13 +58,16 @@ struct Result {
   }
 };
 
-inline bool any_nonzero(const float* row, int64_t length, int64_t stride) {
+// T is float, or uint16_t for bfloat16.
+template <class T>
+bool any_nonzero(const T* row, int64_t length, int64_t stride) {
+  using Word = std::conditional_t<std::is_same_v<T, float>, uint32_t, uint16_t>;
   constexpr int64_t kBlock = 64;  // A dense row is recognised in its first block.
   for (int64_t begin = 0; begin < length; begin += kBlock) {
     const int64_t end = std::min(begin + kBlock, length);
-    uint32_t bits = 0;
-    for (int64_t i = begin; i < end; ++i) bits |= std::bit_cast<uint32_t>(row[i * stride]);
-    if (bits << 1) return true;  // Without the sign: -0.0 is zero, and NaN is not.
+    Word bits = 0;
+    for (int64_t i = begin; i < end; ++i) bits |= std::bit_cast<Word>(row[i * stride]);
+    if (static_cast<Word>(bits << 1)) return true;  // Without the sign: -0.0 is zero, and NaN is not.
   }
   return false;
 }

@@ -5,7 +5,7 @@ namespace ort_strategy {
 namespace {
 
 // How far the matrix number `batch` of a stack is from its start. The stack may lack leading dimensions.
-int64_t batch_offset(const Strided<float>& stack, const Shape& shape, int64_t batch) {
+int64_t batch_offset(const auto& stack, const Shape& shape, int64_t batch) {
   int64_t offset = 0;
   for (int64_t axis = -3; axis >= -stack.rank(); --axis) {
     const int64_t size = shape.end()[axis];
@@ -16,9 +16,16 @@ int64_t batch_offset(const Strided<float>& stack, const Shape& shape, int64_t ba
 }
 
 // An axis of length one gets the stride that is quickest to read.
-Matrix matrix_of(const Strided<float>& stack, const Shape& shape, int64_t batch) {
+HalfMatrix matrix_of(const Strided<void>& stack, const Shape& shape, int64_t batch) {
   const auto stride = [&](int64_t axis) { return stack.size(axis) == 1 ? 1 : stack.stride(axis); };
-  return {stack.data + batch_offset(stack, shape, batch), {stride(-2)}, {stride(-1)}};
+  HalfMatrix matrix = HalfMatrix::of(stack.data, stack.type, {stride(-2)}, {stride(-1)});
+  matrix.data += batch_offset(stack, shape, batch) * matrix.element_size;
+  return matrix;
+}
+
+Matrix in_float32(HalfMatrix matrix) {
+  require(matrix.element_size == sizeof(float), "the operands of a float32 product must be float32");
+  return {reinterpret_cast<const float*>(matrix.data), matrix.rows, matrix.columns};
 }
 
 bool broadcasts_to(const Extent& operand, const Shape& shape) {
@@ -56,8 +63,12 @@ class Selection {
 //
 // `nonzero_rows` marks the rows of `a` that can be nonzero, and `nonzero_depths` the positions along the contracted
 // axis where both operands can be. Nothing else is read. With `reshaped`, the result has that shape instead of its own.
+// With the attribute `bfloat16`, the operands are multiplied in that precision, whichever they are stored in.
 struct Product {
-  void operator()(Threads threads, Strided<float> a, Strided<float> b, std::optional<Strided<float>> addend,
+  bool bfloat16;
+  explicit Product(const Attributes& attributes) : bfloat16(attributes.get<int64_t>("bfloat16", 0)) {}
+
+  void operator()(Threads threads, Strided<void> a, Strided<void> b, std::optional<Strided<float>> addend,
                   std::optional<Tensor<bool>> nonzero_rows, std::optional<Tensor<bool>> nonzero_depths,
                   std::optional<Tensor<int64_t>> reshaped, Output<float> output) const {
     require(a.rank() >= 2 && a.rank() == b.rank() && a.size(-1) == b.size(-2) &&
@@ -76,7 +87,7 @@ struct Product {
     if (count == 0) return;
 
     const auto multiply_one = [&](Threads share, int64_t batch) {
-      Matrix left = matrix_of(a, shape, batch), right = matrix_of(b, shape, batch);
+      HalfMatrix left = matrix_of(a, shape, batch), right = matrix_of(b, shape, batch);
       Result result{data + batch * height * width, {width}};
       if (addend) {
         const Matrix start{addend->data + batch_offset(*addend, shape, batch),
@@ -87,7 +98,13 @@ struct Product {
       if (size.rows < height) write_skipped_rows(share, nonzero_rows->data, result, height, width);
       left.rows.picks = result.rows.picks = result.addend_rows.picks = rows.picks();
       left.columns.picks = right.rows.picks = depths.picks();
-      (is_worth_skipping_zeros(size, left) ? sparse_gemm : gemm)(share, size, left, right, result);
+      if (bfloat16) {
+        gemm(share, size, left, right, result);
+      } else if (is_worth_skipping_zeros(size, in_float32(left))) {
+        sparse_gemm(share, size, in_float32(left), in_float32(right), result);
+      } else {
+        gemm(share, size, in_float32(left), in_float32(right), result);
+      }
     };
 
     // Whole matrices are the cheapest tasks, where there are enough of them to go round.

@@ -80,11 +80,32 @@ struct Layer {
   }
 };
 
+// The weight that every step multiplies by, packed once.
+class StepWeight {
+ public:
+  StepWeight(Matrix weight, int64_t depth, int64_t columns, bool bfloat16)
+      : packed_(depth, columns), depth_(depth), columns_(columns), bfloat16_(bfloat16) {
+    bfloat16 ? packed_.pack(HalfMatrix::of(weight), depth, columns) : packed_.pack(weight, depth, columns);
+  }
+
+  void multiply_rows(int64_t count, const float* rows, Result result) const {
+    const ProductSize size{count, columns_, depth_};
+    const Matrix left{rows, {depth_}};
+    bfloat16_ ? multiply(size, HalfMatrix::of(left), packed_, result) : multiply(size, left, packed_, result);
+  }
+
+ private:
+  PackedMatrix packed_;
+  int64_t depth_, columns_;
+  bool bfloat16_;
+};
+
 struct Settings {
   std::variant<LstmCell, GruCell, ElmanCell<false>, ElmanCell<true>> cell;
-  bool reverse;
+  bool reverse, bfloat16;
 
-  explicit Settings(const Attributes& attributes) : reverse(attributes.get<int64_t>("reverse")) {
+  explicit Settings(const Attributes& attributes)
+      : reverse(attributes.get<int64_t>("reverse")), bfloat16(attributes.get<int64_t>("bfloat16", 0)) {
     const auto name = attributes.get<std::string>("cell");
     if (name == "gru")
       cell = GruCell{};
@@ -113,15 +134,14 @@ struct Recurrence : Settings {
       float* const saved = saved_output.allocate({rows, Cell::kSaved * width});
       float* const state = final_output.allocate(initial.shape);
       std::copy_n(initial.data, initial.count(), state);
-      PackedMatrix packed(width, gates);
-      packed.pack(Matrix{weight.data, {width}}.transposed(), width, gates);
+      const StepWeight packed(Matrix{weight.data, {width}}.transposed(), width, gates, bfloat16);
       const Scratch<float> hidden_terms(layer.sequences * gates);
 
       schedule.run(threads.for_work(ProductSize{rows, gates, width}.work() + rows * gates), reverse, [&](Step step) {
         const float* const hidden = state + step.first_sequence * width;
         float* const terms = hidden_terms.data() + step.first_sequence * gates;
         std::copy_n(hidden, step.count * width, previous + step.first_row * width);
-        multiply({step.count, gates, width}, {hidden, {width}}, packed, {terms, {gates}, bias ? bias->data : nullptr});
+        packed.multiply_rows(step.count, hidden, {terms, {gates}, bias ? bias->data : nullptr});
         for (int64_t i = 0, row = step.first_row; i < step.count; ++i, ++row) {
           for (int64_t unit = 0; unit < width; unit += kLanes) {
             Cell::forward(layer.in_row(input_terms.data, Cell::kGates, row, unit),
@@ -155,8 +175,7 @@ struct RecurrenceGradient : Settings {
       float* const d_hidden_terms = Cell::kTermsDiffer ? own_terms : d_input_terms;
       float* const d_state = d_initial.allocate(d_final.shape);
       std::copy_n(d_final.data, d_final.count(), d_state);
-      PackedMatrix packed(gates, width);
-      packed.pack({weight.data, {width}}, gates, width);
+      const StepWeight packed({weight.data, {width}}, gates, width, bfloat16);
 
       schedule.run(threads.for_work(ProductSize{rows, width, gates}.work() + rows * gates), !reverse, [&](Step step) {
         for (int64_t i = 0, row = step.first_row; i < step.count; ++i, ++row) {
@@ -168,8 +187,8 @@ struct RecurrenceGradient : Settings {
                            layer.in_row(d_hidden_terms, Cell::kGates, row, unit));
           }
         }
-        multiply({step.count, width, gates}, {d_hidden_terms + step.first_row * gates, {gates}}, packed,
-                 Result{d_state + step.first_sequence * width, {width}}.accumulating());
+        packed.multiply_rows(step.count, d_hidden_terms + step.first_row * gates,
+                             Result{d_state + step.first_sequence * width, {width}}.accumulating());
       });
     };
     std::visit(run, cell);

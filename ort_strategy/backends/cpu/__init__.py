@@ -1,7 +1,7 @@
 """The CPU with the package's native kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from ort_strategy.backends.cpu import (
     recomputed_images,
     recurrent,
 )
-from ort_strategy.backends.cpu.images import save_images
-from ort_strategy.backends.cpu.products import use_native_products
+from ort_strategy.backends.cpu.bfloat16 import Bfloat16, cast_weights_again
+from ort_strategy.backends.cpu.images import save_float32_images, save_images
+from ort_strategy.backends.cpu.products import skip_padding, use_native_products
 from ort_strategy.backends.cpu.rows import fuse_rows
 from ort_strategy.backends.cpu.symbolics import native, tuned
 from ort_strategy.backends.cpu.threads import KernelProvider
@@ -28,7 +29,7 @@ from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.torch_compat.operators import has_tag, is_view
 
-__all__ = ["CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling"]
+__all__ = ["Bfloat16", "CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling"]
 
 aten = torch.ops.aten
 
@@ -40,9 +41,15 @@ _PORTABLE = Passes(
 _TUNED = Passes(
     joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_batch_norms],
     partitioned=[save_images],
+    forward=[skip_padding],
     backward=_PORTABLE.backward,
     lowered=[use_native_products, *_PORTABLE.lowered],
 )
+_TUNED_FOR = {
+    Bfloat16.FLOAT32: _TUNED,
+    Bfloat16.NATIVE: replace(_TUNED, joint=[*_TUNED.joint, cast_weights_again]),
+    Bfloat16.TORCH: replace(_TUNED, partitioned=[save_float32_images]),
+}
 _TUNED_SYMBOLICS = native | tuned
 
 
@@ -51,6 +58,7 @@ class CpuBackend(OnnxBackend):
     """What the native kernels do not take goes to stock operators."""
 
     provider: KernelProvider
+    bfloat16: Bfloat16
     fuses = True
 
     @property
@@ -68,7 +76,7 @@ class CpuBackend(OnnxBackend):
 
     @property
     def passes(self) -> Passes:
-        return _TUNED if self._is_tuned else _PORTABLE
+        return _TUNED_FOR[self.bfloat16] if self._is_tuned else _PORTABLE
 
     def calls_in_session(self, node: Node) -> bool:
         """The Aten kernel lends torch the session's memory, and copies the results into it."""

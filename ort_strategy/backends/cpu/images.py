@@ -28,11 +28,19 @@ def require_image_kernels(x: Tensor) -> None:
 
 
 def save_images(forward: Graph, backward: Backward) -> None:
-    def images_of(node: Node) -> list[Value]:
-        makes_images = node.op is torch.ops.aten.convolution.default or node.op in POOLING
-        return values_in(node.outputs) if makes_images and has_image_kernels(node.output.type.dtype) else []
+    save_channels_last(forward, backward, _images_of)
 
-    save_channels_last(forward, backward, images_of)
+
+def save_float32_images(forward: Graph, backward: Backward) -> None:
+    """Where torch does the convolutions in bfloat16."""
+    save_channels_last(
+        forward, backward, lambda node: [x for x in _images_of(node) if node.output.type.dtype != torch.bfloat16]
+    )
+
+
+def _images_of(node: Node) -> list[Value]:
+    makes_images = node.op is torch.ops.aten.convolution.default or node.op in POOLING
+    return values_in(node.outputs) if makes_images and has_image_kernels(node.output.type.dtype) else []
 
 
 def per_axis(values: Sequence[Size], axes: int) -> list[int]:
