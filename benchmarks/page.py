@@ -30,7 +30,7 @@ def machine() -> str:
     name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     packages = ", ".join(f"{package} {version(package)}" for package in ("torch", "onnxruntime", "transformers"))
     return (
-        f"Measured in float32 on {torch.get_num_threads()} threads of {name[1] if name else platform.processor()} "
+        f"Measured on {torch.get_num_threads()} threads of {name[1] if name else platform.processor()} "
         f"({kernels.isa if kernels else 'no'} kernels), with Python {platform.python_version()}, {packages}."
     )
 

@@ -3,7 +3,7 @@
 import copy
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,23 +44,28 @@ Results = dict[Contender, Result]
 
 
 def race(case: Case, contenders: Sequence[Contender], *, rounds: int = ROUNDS, warm: bool = False) -> Results:
-    """Only one process works at any time. They take turns in each round, and a different one goes first."""
     results: Results = {}
     with ExitStack() as stack:
         caches = {each: Path(stack.enter_context(tempfile.TemporaryDirectory())) for each in contenders}
         processes = {each: stack.enter_context(worker.fresh_process(caches[each])) for each in contenders}
         for each in contenders:
             results[each] = Result(processes[each](worker.start, case, each))
-        for number in range(rounds):
-            first = number % len(contenders)
-            for each in [*contenders[first:], *contenders[:first]]:
-                results[each].rounds.append(processes[each](worker.step_seconds, ROUND_SECONDS))
+        take_turns(processes, results, rounds)
         for each in contenders:
             results[each].added_bytes = processes[each](worker.added_bytes)
             if warm and each != EAGER:
                 with worker.fresh_process(caches[each]) as process:
                     results[each].warm_seconds = process(worker.start, case, each)
     return results
+
+
+def take_turns(processes: Mapping[Contender, worker.Process], results: Results, rounds: int) -> None:
+    """Only one process works at any time. Each round is opened by another."""
+    contenders = list(processes)
+    for number in range(rounds):
+        first = number % len(contenders)
+        for each in [*contenders[first:], *contenders[:first]]:
+            results[each].rounds.append(processes[each](worker.step_seconds, ROUND_SECONDS))
 
 
 def checked_gradient_error(case: Case) -> float:

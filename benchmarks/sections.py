@@ -4,14 +4,45 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks import jobs, page, stack_race, stacks
+from benchmarks import jobs, page, stack_race, stacks, whole_steps
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
+from benchmarks.full_size import FULL_SIZE
 from benchmarks.others import OTHERS
 from benchmarks.race import Result, Results, checked_gradient_error, race
+from benchmarks.whole_steps import EAGER_FUSED, ORT_ALONE, Check
 from benchmarks.workloads import WORKLOADS
 
 Parts = dict[str, str]
+
+
+def float32_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
+    rate, rivals = whole_steps.best_rate(bfloat16=False), [EAGER_FUSED, INDUCTOR, ORT]
+    races = {name: whole_steps.race(name, [EAGER, *rivals, ORT_ALONE]) for name in names}
+    errors = [f"{check.error:.0e}" for _, check in races.values()]
+    scaling = [f"{statistics.median(r[ORT].speed_ratios(r[ORT_ALONE])):.2f}" for r, _ in races.values()]
+    rows = [["ORT, all threads ÷ one", *scaling, ""], ["ORT's gradient error", *errors, ""]]
+    rows += [[f"{c.name}, start-up", *(_seconds(r[c].cold_seconds) for r, _ in races.values()), ""] for c in rivals[1:]]
+    return {"float32 steps": _steps_table(races, rivals, rate, rows)}
+
+
+def bfloat16_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
+    rate, rivals = whole_steps.best_rate(bfloat16=True), [EAGER_FUSED, ORT]
+    races = {name: whole_steps.race(name, [EAGER, *rivals], bfloat16=True) for name in names}
+    errors = [f"{check.error / check.eagers_error:.2f}" for _, check in races.values()]
+    return {"bfloat16 steps": _steps_table(races, rivals, rate, [["ORT's gradient error ÷ eager's", *errors, ""]])}
+
+
+def _steps_table(
+    races: Mapping[str, tuple[Results, Check]], rivals: Sequence[Contender], rate: float, more: Iterable[Sequence[str]]
+) -> str:
+    speeds = {c.name: [statistics.median(r[c].speed_ratios(r[EAGER])) for r, _ in races.values()] for c in rivals}
+    limits = [r[EAGER].step_seconds * rate / check.operations for r, check in races.values()]
+    speeds[f"the limit, at {rate / 1e9:.0f} GFLOP/s"] = limits
+    rows = [[name, *(f"{x:.2f}" for x in [*each, statistics.geometric_mean(each)])] for name, each in speeds.items()]
+    header = ["speed ÷ eager", *(f"`{name}`" for name in races), "geometric mean"]
+    times = ["eager's step", *(_ms(r[EAGER]) for r, _ in races.values()), ""]
+    return f"{_table(header, [*rows, times, *more])}\n\n{page.machine()}"
 
 
 def workloads(names: Iterable[str] = WORKLOADS) -> Parts:
@@ -86,10 +117,13 @@ def libraries() -> Parts:
         speed = f"{statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f})"
         rows.append([name, *shares, outcome.report.exports, speed, f"{outcome.error:.0e}"])
     header = ["library", "on ORT", "torch's kernels in graphs", "exports", "speed", "error of the weights' change"]
-    return {"libraries": _table(header, rows)}
+    return {"libraries": f"{_table(header, rows)}\n\n{page.machine()}"}
 
 
-SECTIONS = {section.__name__: section for section in (workloads, others, sizes, depth, budget, whole_jobs, libraries)}
+SECTIONS = {
+    section.__name__: section
+    for section in (float32_steps, bfloat16_steps, workloads, others, sizes, depth, budget, whole_jobs, libraries)
+}
 
 
 def _losses(races: Mapping[Case, Results]) -> str:

@@ -27,15 +27,20 @@ def fresh_process(caches: Path) -> Iterator[Process]:
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
-class _Training:
+class Training:
+    """Forward and backward, through the contender's own wrapper."""
+
     def __init__(self, case: Case, contender: Contender) -> None:
         model, self.batches = case.build()
         self.parameters = list(model.parameters())
         self.bytes_before = _peak_bytes()
         start = time.perf_counter()
-        self.model = contender.wrap(model)
+        self.set_up(model, contender)
         self.run(passes=1)
         self.first_pass_seconds = time.perf_counter() - start
+
+    def set_up(self, model: Any, contender: Contender) -> None:
+        self.model = contender.wrap(model)
 
     def run(self, passes: int) -> None:
         for batch in self.batches * passes:
@@ -44,13 +49,17 @@ class _Training:
                 parameter.grad = None
 
 
-_training: _Training
+_training: Training
 
 
 def start(case: Case, contender: Contender) -> float:
+    return settle(Training(case, contender))
+
+
+def settle(training: Training) -> float:
     """Train until steady. Gives the start-up: how much longer the first pass over the batches took than the next."""
     global _training
-    _training = _Training(case, contender)
+    _training = training
     return _training.first_pass_seconds - step_seconds(0) * len(_training.batches)
 
 

@@ -37,12 +37,16 @@ def strided(view):
 def run_node(library, op, inputs, outputs=(torch.float32,), threads=2, **attributes):
     """The results of `op`, given its inputs and the dtypes of its outputs. None leaves either out."""
     given = {f"x{i}": x.detach().contiguous() for i, x in enumerate(inputs) if x is not None}
-    # NumPy has no bfloat16, so such an input is narrowed inside the model.
+    # NumPy has no bfloat16, so such a tensor is cast inside the model.
     halves = [name for name, x in given.items() if x.dtype == torch.bfloat16]
     casts = [helper.make_node("Cast", [f"wide_{name}"], [name], to=TensorProto.BFLOAT16) for name in halves]
     feeds = {f"wide_{name}": given.pop(name).float().numpy() for name in halves}
     feeds |= {name: x.numpy() for name, x in given.items()}
-    results = {f"y{i}": torch.empty(0, dtype=dtype).numpy() for i, dtype in enumerate(outputs) if dtype is not None}
+    wanted = {f"y{i}": dtype for i, dtype in enumerate(outputs) if dtype is not None}
+    narrow = [name for name, dtype in wanted.items() if dtype == torch.bfloat16]
+    casts += [helper.make_node("Cast", [name], [f"wide_{name}"], to=TensorProto.FLOAT) for name in narrow]
+    dtypes = dict((f"wide_{name}", torch.float32) if name in narrow else (name, each) for name, each in wanted.items())
+    results = {name: torch.empty(0, dtype=dtype).numpy() for name, dtype in dtypes.items()}
     node = helper.make_node(
         op,
         ["" if x is None else f"x{i}" for i, x in enumerate(inputs)],
@@ -52,6 +56,7 @@ def run_node(library, op, inputs, outputs=(torch.float32,), threads=2, **attribu
         **attributes,
     )
     graph = helper.make_graph([*casts, node], op, _declare(feeds), _declare(results))
+    graph.value_info.extend(helper.make_tensor_value_info(name, TensorProto.BFLOAT16, None) for name in narrow)
     opsets = [helper.make_opsetid("", 20), helper.make_opsetid(NATIVE_DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
 

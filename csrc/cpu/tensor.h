@@ -25,6 +25,8 @@ constexpr Type type_of() {
     return Type::kInt32;
   else if constexpr (std::is_same_v<T, uint8_t>)
     return Type::kUint8;
+  else if constexpr (std::is_same_v<T, uint16_t>)
+    return Type::kBfloat16;
   else if constexpr (std::is_same_v<T, bool>)
     return Type::kBool;
   else {

@@ -1,11 +1,12 @@
 """A pure graph makes its changes in place at its end, so no other input may look at the same memory."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from ort_strategy.aot.checkpoints import as_in_eager
 from ort_strategy.diagnostics.statistics import Export, Fallback
@@ -14,21 +15,27 @@ from ort_strategy.diagnostics.statistics import Export, Fallback
 def unless_overlapping(
     function: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any], changed: Sequence[int], export: Export
 ) -> Callable[..., Any]:
-    """`function`, but for the calls in which one does. Parameters that the graph only reads are not looked at."""
-    read = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)]
-    watched = [i for i in sorted({*changed, *read}) if inputs[i].layout is torch.strided]
+    """`function`, but for the calls in which one does."""
+    watched = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.layout is torch.strided]
     in_torch = functools.cache(lambda: as_in_eager(module))
     fallback = Fallback("some calls", "an input that changes in place overlaps another", export.region, deliberate=True)
 
     def run(*arguments: Any) -> Any:
-        storages = [arguments[position].untyped_storage().data_ptr() for position in watched]
-        if len(set(storages)) == len(storages) or not _overlap(arguments, changed, watched):
+        if _have_storages_apart([arguments[position] for position in watched]) or not _overlap(
+            arguments, changed, watched
+        ):
             return function(*arguments)
         if fallback not in export.fallbacks:
             export.fallbacks.append(fallback)
         return in_torch()(*arguments)
 
     return run if len(watched) > 1 else function
+
+
+def _have_storages_apart(tensors: Sequence[Tensor]) -> bool:
+    """Two storages can lie in one NumPy array."""
+    storages = sorted((each.data_ptr(), each.nbytes()) for each in map(Tensor.untyped_storage, tensors))
+    return all(start + size <= following for (start, size), (following, _) in itertools.pairwise(storages))
 
 
 def _overlap(arguments: Sequence[Any], changed: Sequence[int], watched: Sequence[int]) -> bool:

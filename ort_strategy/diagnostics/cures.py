@@ -4,7 +4,7 @@ import re
 
 IN_FUNCTION = "A whole autograd.Function runs in torch for this one line. Rewrite the line, or use plain operators."
 IN_LOOP = "The whole function runs in Python, since this is in a loop. Make the loop's body a function or a module."
-_SKIPPED = "All under this call runs in torch. Move its products out to the caller, or into a module."
+_SKIPPED = "All under this call runs in torch. Remove torch.compiler.disable, or move the products out to the caller."
 _ON_DATA = "Python needs a tensor's value here. Use torch.where or a mask, or do this outside the model."
 _ON_SUBCLASS = "Pass plain tensors, as with x.as_subclass(torch.Tensor)."
 OTHERWISE = "Move this line out of the code that does the arithmetic."

@@ -1,9 +1,10 @@
 """Guards on what Dynamo assumes without one."""
 
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from ort_strategy.torch_compat.dynamo import is_found_from_frame
@@ -17,6 +18,7 @@ SHARED_OBJECT = "an object that the call changes is now passed in two places"
 Check = Callable[[Any], bool]
 """It is given the frame's locals."""
 
+_CODE = operator.attrgetter("__code__")
 _MODULES_OWN = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$|\._modules\[[^]]*\]$")
 
 
@@ -31,6 +33,10 @@ def unguarded_assumptions(output: OutputGraph) -> Iterator[tuple[str, Check]]:
     if methods := _traced_methods(output):
         classes, names, functions = map(list, zip(*methods, strict=True))
         yield METHOD_REPLACED, lambda _: list(map(getattr, classes, names, [None] * len(names))) == functions
+        # IPython's autoreload keeps a function, and swaps its code.
+        plain = list(dict.fromkeys(map(_function_of, functions)))
+        codes = list(map(_CODE, plain))
+        yield METHOD_REPLACED, lambda _: all(map(operator.is_, map(_CODE, plain), codes))
     for sources in _distinct_objects(output):
         yield SHARED_OBJECT, _are_distinct(sources, output.global_scope)
 
@@ -40,16 +46,19 @@ def _traced_methods(output: OutputGraph) -> list[tuple[type, str, object]]:
     traced = set(output.tracing_context.traced_code)
     objects = output.side_effects.keepalive
     bases = {base for value in objects for base in (value if isinstance(value, type) else type(value)).__mro__}
-    names = {base: [name for name, member in vars(base).items() if _code_of(member) in traced] for base in bases}
+    names = {
+        base: [name for name, member in vars(base).items() if (each := _function_of(member)) and _CODE(each) in traced]
+        for base in bases
+    }
     inherited = {(each, name) for each in bases for base in each.__mro__ for name in names[base]}
     members = ((each, name, getattr(each, name, None)) for each, name in inherited)
-    return [(each, name, member) for each, name, member in members if isinstance(member, FunctionType | property)]
+    return [(each, name, member) for each, name, member in members if _function_of(member)]
 
 
-def _code_of(member: object) -> object:
-    function = member.fget if isinstance(member, property) else member
-    function = function.__func__ if isinstance(function, staticmethod) else function
-    return function.__code__ if isinstance(function, FunctionType) else None
+def _function_of(member: Any) -> FunctionType | None:
+    function: Any = member.fget if type(member) is property else member
+    function = function.__func__ if type(function) in (staticmethod, classmethod, MethodType) else function
+    return function if type(function) is FunctionType else None
 
 
 def _distinct_objects(output: OutputGraph) -> Iterator[list[str]]:

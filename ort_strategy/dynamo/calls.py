@@ -138,7 +138,7 @@ class Capture:
             self.tracer.model.capture_parts()
             token = waiting_tracer.set(self.tracer)
             try:
-                return method(*args, **kwargs)
+                return self.tracer.sampler.sample_result(functools.partial(method, *args, **kwargs))
             finally:
                 waiting_tracer.reset(token)
 

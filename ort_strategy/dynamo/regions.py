@@ -89,7 +89,7 @@ def _cure(cause: Cause) -> str:
         return f"Pad {cause.subject} to a few shapes of one dtype and layout, or {exclude}"
     if cause.subject.startswith("self.") and "[" not in cause.subject and "_hooks" not in cause.subject:
         return (
-            f"Keep {cause.subject} in a tensor, freeze it with Options(skip_check=SkipCheck.BUILD_GRADIENT) "
-            f"(ORTMODULE_SKIPCHECK_POLICY=SKIP_CHECK_BUILD_GRADIENT), or {exclude}"
+            f"Keep {cause.subject} in a tensor if it is a number, freeze it with "
+            f"Options(skip_check=SkipCheck.BUILD_GRADIENT) or ORT_STRATEGY_SKIP_CHECK=BUILD_GRADIENT, or {exclude}"
         )
     return f"Pass it as a tensor, use it in a function marked with torch.compiler.disable, or {exclude}"

@@ -1,6 +1,7 @@
-"""Samples a model's first calls, and those after each export, and speaks up if their arithmetic runs outside graphs."""
+"""Samples a model's first calls, those after each export and a few later, and speaks up if work runs outside graphs."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any
@@ -15,11 +16,13 @@ from ort_strategy.diagnostics.places import costly_places
 from ort_strategy.diagnostics.statistics import Statistics
 from ort_strategy.dynamo.entry_frames import name_of
 from ort_strategy.errors import ORTWarning, UnsupportedError
-from ort_strategy.torch_compat.private import current_graph_task_id
+from ort_strategy.torch_compat.private import current_graph_task_id, pytree
 
 _REFUSED_SHARE = 0.1
 _WARNED_SHARE = 0.5
 _SAMPLED_LOSSES = 2
+# Python that is not captured can take another branch with no export to show for it.
+_LATER_CALLS = frozenset(4**power for power in range(4, 16))
 
 
 class Sampler:
@@ -27,6 +30,7 @@ class Sampler:
         self._statistics, self._strict, self._debug = statistics, strict, debug
         self._sampled_at: dict[Hashable, int] = {}
         self._has_warned = False
+        self._counts = Counter[Hashable]()
         self._losses = 0
         self.calls: list[range] | None = None
         """The autograd nodes of each outermost call, while losses are awaited."""
@@ -43,9 +47,24 @@ class Sampler:
             self.calls = self.calls if self._losses < _SAMPLED_LOSSES else None
             self._judge(is_settled=self.calls is None)
 
+    def sample_result(self, call: Callable[[], Any]) -> Any:
+        """For Python around the captured calls, whose products show in the history of what it returns."""
+        if self._losses >= _SAMPLED_LOSSES or self.calls is not None:
+            return call()
+        self.calls = []
+        try:
+            result = call()
+            losses = (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.grad_fn)
+            if self.calls and (loss := next(losses, None)) is not None:
+                self.sample_loss(loss)
+            return result
+        finally:
+            self.calls = None
+
     def is_due(self, target: Callable[..., Any]) -> bool:
         """Checkpointing calls modules again in backward, and that is no new work of the step."""
-        is_news = self._sampled_at.get(_key(target)) != self._changes()
+        self._counts[key := _key(target)] += 1
+        is_news = self._sampled_at.get(key) != self._changes() or self._counts[key] in _LATER_CALLS
         return is_news and current_graph_task_id() == -1 and arithmetic.can_sample()
 
     def sample(self, target: Callable[..., Any], call: Callable[[], Any]) -> Any:

@@ -126,7 +126,7 @@ def _suits_kernel(weight: Tensor, state: dict[str, Any]) -> bool:
     is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
     if not (is_dense and (weight.is_cpu or weight.is_cuda)):
         return False
-    others = (weight.grad, *(x for name, x in state.items() if name != "step" and x is not None))
+    others: tuple[Any, ...] = (weight.grad, *(x for name, x in state.items() if name != "step" and x is not None))
     form = Tensor, torch.strided, weight.dtype, weight.device, weight.shape
     return all(
         (type(x), x.layout, x.dtype, x.device, x.shape) == form and x.stride() == weight.stride() for x in others

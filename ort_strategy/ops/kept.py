@@ -46,6 +46,8 @@ KEPT_IN_TORCH: dict[str, list[Any]] = {
         aten._embedding_bag_forward_only.default,
         aten._embedding_bag_backward.default,
         aten._embedding_bag_per_sample_weights_backward.default,
+        aten._native_multi_head_attention.default,
+        aten._transformer_encoder_layer_fwd.default,
         aten._cdist_forward.default,
         aten._cdist_backward.default,
         aten._pdist_forward.default,

@@ -1,7 +1,6 @@
-"""Layer, group and weight normalisation, and their gradients."""
+"""Layer and weight normalisation, and their gradients."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -13,17 +12,18 @@ from ort_strategy.ops.tensor import Dims, Tensor
 aten = torch.ops.aten
 
 
-def _standardise(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1, its mean, and the inverse of its deviation."""
+def moments(
+    x: Tensor, mean_of: Callable[[Tensor], Tensor], eps: float, spread: Callable[[Tensor], Tensor] = lambda mean: mean
+) -> tuple[Tensor, Tensor]:
+    """The mean of `x`, and the inverse of its deviation. `spread` makes a mean broadcast to `x`."""
     # The first mean is rounded. Uncorrected, that error is all there is to a constant row, and would be scaled to 1.
-    rough = x.mean(dims)
-    centred = x - rough
-    error = centred.mean(dims)
-    scale = 1 / (((centred * centred).mean(dims) - error * error).maximum(0) + eps).sqrt()
-    return (centred - error) * scale, rough + error, scale
+    rough = mean_of(x)
+    centred = x - spread(rough)
+    error = mean_of(centred)
+    return rough + error, 1 / ((mean_of(centred * centred) - error * error).maximum(0) + eps).sqrt()
 
 
-def _standardise_backward(
+def standardise_backward(
     grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, within: Dims, across: Dims
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `x`, the weight and the bias. Moments were taken `within`, and weights are shared `across`."""
@@ -37,7 +37,8 @@ def _standardise_backward(
 def layer_norm(
     g: Builder, x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
-    y, mean, scale = _standardise(x, range(-len(shape), 0), eps)
+    mean, scale = moments(x, lambda terms: terms.mean(range(-len(shape), 0)), eps)
+    y = (x - mean) * scale
     y = y if weight is None else y * weight
     return y if bias is None else y + bias, mean, scale
 
@@ -54,32 +55,7 @@ def layer_norm_backward(
     bias: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    return _standardise_backward(grad, x, mean, scale, weight, range(-len(shape), 0), range(x.rank - len(shape)))
-
-
-def _grouped(x: Tensor, batch: Size, channels: Size, extent: Size, groups: int) -> Tensor:
-    return x.reshape([batch, groups, channels // groups, extent])
-
-
-@built_in(aten.native_group_norm.default)
-def group_norm(
-    g: Builder, x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any
-) -> tuple[Tensor, ...]:
-    batch, channels, extent, groups, eps = sizes_and_eps
-    y, mean, scale = _standardise(_grouped(x, batch, channels, extent, groups), (2, 3), eps)
-    y = y if weight is None else y * _grouped(weight, 1, channels, 1, groups)
-    return y if bias is None else y + _grouped(bias, 1, channels, 1, groups), mean, scale
-
-
-@built_in(aten.native_group_norm_backward.default)
-def group_norm_backward(
-    g: Builder, grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, *sizes_and_mask: Any
-) -> tuple[Tensor, ...]:
-    batch, channels, extent, groups, _ = sizes_and_mask
-    grad, x = (_grouped(tensor, batch, channels, extent, groups) for tensor in (grad, x))
-    mean, scale = (tensor.reshape([batch, groups, 1, 1]) for tensor in (mean, scale))
-    weight = None if weight is None else _grouped(weight, 1, channels, 1, groups)
-    return _standardise_backward(grad, x, mean, scale, weight, within=(2, 3), across=(0, 3))
+    return standardise_backward(grad, x, mean, scale, weight, range(-len(shape), 0), range(x.rank - len(shape)))
 
 
 @built_in(aten._weight_norm_interface_backward.default)

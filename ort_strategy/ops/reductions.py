@@ -46,10 +46,8 @@ def all_(g: Builder, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Ten
 def var_mean(
     g: Builder, x: Tensor, dims: Sequence[int] | None, *, correction: Scalar | None = None, keepdim: bool
 ) -> tuple[Tensor, Tensor]:
-    dims = dims or None
-    centred = x - x.mean(dims)
-    freedom = g.scalar(x.count(dims), x.dtype) - (1 if correction is None else correction)
-    return (centred * centred).sum(dims) / freedom.maximum(0), x.mean(dims)
+    variance, mean, unit = _in_units(x, dims or None, correction)
+    return variance * unit * unit, mean * unit
 
 
 @built_in(aten.var.correction)
@@ -58,13 +56,22 @@ def var(g: Builder, x: Tensor, dims: Sequence[int] | None, **options: Any) -> Te
 
 
 @built_in(aten.std.correction)
-def std(g: Builder, x: Tensor, dims: Sequence[int] | None, **options: Any) -> Tensor:
-    """torch squares in float64. Here the values are first brought into a range where their squares fit."""
-    largest = x.abs().max(dims or None)
+def std(g: Builder, x: Tensor, dims: Sequence[int] | None, *, correction: Scalar | None = None, **_: Any) -> Tensor:
+    variance, _mean, unit = _in_units(x, dims or None, correction)
+    return variance.sqrt() * unit
+
+
+def _in_units(x: Tensor, dims: Dims, correction: Scalar | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The variance and the mean of `x` in a unit that lets their squares fit, and that unit. torch sums in float64."""
+    g, largest = x.g, x.abs().max(dims)
     unit = g.where(
         largest > 2.0**50, g.scalar(2.0**70, x.dtype), g.where(largest < 2.0**-40, g.scalar(2.0**-70, x.dtype), 1)
     )
-    return var(g, x / unit, dims, **options).sqrt() * unit
+    rough = (x / unit).mean(dims)
+    # The first mean is rounded, which would give a constant row a variance.
+    mean = rough + g.where((rough - rough).isnan(), 0, (x / unit - rough).mean(dims))
+    centred, freedom = x / unit - mean, g.scalar(x.count(dims), x.dtype) - (1 if correction is None else correction)
+    return (centred * centred).sum(dims) / freedom.maximum(0), mean, unit
 
 
 @promoting(aten.linalg_vector_norm.default)

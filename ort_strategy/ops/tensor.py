@@ -33,13 +33,6 @@ def _reflected(prim: Prim) -> Callable[["Tensor", Operand], "Tensor"]:
     return lambda x, y: x.g.pointwise(prim, y, x)
 
 
-def _holds(x: Value, half: torch.dtype) -> bool:
-    """Whether it is a float32 stand-in for a value of that dtype."""
-    if x.node is None or x.type.dtype != torch.float32:
-        return False
-    return x.node.kwargs["to"] == half if x.op is Prim.ROUND else x.op is Prim.CAST and x.node.args[0].dtype == half
-
-
 @dataclass(eq=False, repr=False)
 class Tensor(Value):
     """A value of a lowered graph. Nothing promotes: operands must share a dtype, which scalars take on."""
@@ -81,6 +74,15 @@ class Tensor(Value):
         base = layout_of(self).base
         return base.node is not None and base.op is Prim.SCALAR and base.node.kwargs["value"] == number
 
+    def stands_for(self, half: torch.dtype) -> bool:
+        """Whether it is float32, and has just been widened from that half-precision dtype or rounded to it."""
+        node = layout_of(self).base.node
+        if node is None or self.dtype != torch.float32 or half not in HALF_DTYPES:
+            return False
+        return (
+            node.kwargs["to"] == half if node.op is Prim.ROUND else node.op is Prim.CAST and node.args[0].dtype == half
+        )
+
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no value while its graph is built: use `g.where`")
 
@@ -103,19 +105,12 @@ class Tensor(Value):
             return self
         if self.node and self.op is Prim.ROUND and self.node.kwargs["to"] == dtype:
             return self.node.args[0].to(dtype)
-        if (
-            self.node
-            and dtype in HALF_DTYPES
-            and not self.g.backend.holds_halves
-            and _holds(layout_of(self).base, dtype)
-        ):
+        if self.node and not self.g.backend.holds_halves and self.stands_for(dtype):
             source: Tensor = self.node.args[0].to(dtype)
+            if self.op is Prim.CAST:
+                return source
             # All views of a value then share one narrow copy.
-            return (
-                source
-                if self.op is Prim.CAST
-                else self.g.primitive(self.op, [source], dtype, self.shape, **self.node.kwargs)
-            )
+            return self.g.primitive(self.op, [source], dtype, self.shape, **self.node.kwargs)
         return self.g.primitive(Prim.CAST, [self], dtype, self.shape)
 
     def copy(self) -> "Tensor":

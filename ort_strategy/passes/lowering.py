@@ -167,10 +167,7 @@ class _Lowering:
             return result.reshape(traced.shape).to(traced.dtype)
         computing = computing_dtype(traced.dtype)
         result = result.reshape(traced.shape).to(computing)
-        is_exact = computing == traced.dtype or any(
-            layout_of(result).base is layout_of(self._in_ort[value]).base and value.type.dtype == traced.dtype
-            for value in node.inputs
-        )
+        is_exact = computing == traced.dtype or result.stands_for(traced.dtype)
         return result if is_exact else g.primitive(Prim.ROUND, [result], computing, result.shape, to=traced.dtype)
 
     def _computing_type(self, traced: TensorType) -> TensorType:

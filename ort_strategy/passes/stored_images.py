@@ -23,6 +23,7 @@ _KEEP_IMAGES = {
     aten.cat.default,
     aten.constant_pad_nd.default,
     aten.detach.default,
+    aten.native_group_norm.default,
     aten.reflection_pad1d.default,
     aten.reflection_pad2d.default,
     aten.replication_pad1d.default,

@@ -92,6 +92,25 @@ def shield_hooks(accumulators: Iterable[Any]) -> None:
         for key, hook in hooks.items():
             if not isinstance(hook, _Shielded):
                 hooks[key] = _Shielded(_unless_none, hook)
+        if later := getattr(getattr(node, "variable", None), "_post_accumulate_grad_hooks", None):
+            _skip_if_nothing_arrives(node, later)
+
+
+def _skip_if_nothing_arrives(accumulator: Any, hooks: dict[int, Any]) -> None:
+    """These hooks are not shown the gradient, so they are taken out for the accumulator's next run."""
+    withheld: dict[int, Any] = {}
+
+    def withhold(gradients: Sequence[torch.Tensor | None]) -> None:
+        if gradients[0] is None:
+            withheld.update(hooks)
+            hooks.clear()
+
+    def restore(*_: Any) -> None:
+        hooks.update(withheld)
+        for handle in handles:
+            handle.remove()
+
+    handles = accumulator.register_prehook(withhold), accumulator.register_hook(restore)
 
 
 class _Shielded(functools.partial[Any]):

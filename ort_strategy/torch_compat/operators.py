@@ -16,7 +16,8 @@ aten = torch.ops.aten
 
 _AUTOGRAD_KEYS = (DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
 _CHECKING = re.compile(
-    r"(_assert_async|cross_entropy|embedding|gather|index(_[a-z]+)?|nll_loss\w*_forward|scatter\w*|take)\."
+    r"(_assert_async|(binary_)?cross_entropy|embedding|gather|index(_[a-z]+)?|nll_loss\w*_forward|scatter\w*|take"
+    r"|floor_divide|fmod|remainder)\."
 )
 
 

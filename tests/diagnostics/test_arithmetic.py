@@ -166,3 +166,12 @@ def test_the_history_of_a_loss_has_eagers_count():
         loss = F.conv2d(x, filters, stride=2).sum() + (heads @ heads.mT).sum() + F.linear(heads, torch.ones(7, 6)).sum()
         loss.backward()
     assert between_calls(loss, []).total() == counter.get_total_flops()
+
+
+def test_the_products_of_a_method_around_the_captured_call_count():
+    class WithLoss(nn.Linear):
+        def loss(self, x):
+            return (self(x) @ torch.ones(8, 400)).sum()
+
+    with pytest.raises(UnsupportedError, match="runs in torch, outside any graph"):
+        ORTModule(WithLoss(8, 8), {"strict": True}).loss(torch.randn(4, 8))

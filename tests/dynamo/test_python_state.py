@@ -275,3 +275,114 @@ def test_a_custom_backward_under_a_transform():
         backward = staticmethod(lambda ctx, gradient: 3 * gradient)
 
     assert_as_eager(lambda: Body(lambda self, x: self.first(torch.func.grad(lambda z: Sign.apply(z).sum())(x))))
+
+
+def test_an_ordered_dict_is_reordered():
+    def forward(self, x):
+        self.table.move_to_end(key := next(iter(self.table)))
+        return self.first(x) * self.table[key]
+
+    assert_as_eager(lambda: Body(forward, table=collections.OrderedDict(a=1, b=2, c=3)))
+
+
+def test_a_subclass_of_deque():
+    class Window(collections.deque):
+        pass
+
+    def forward(self, x):
+        self.window.append(x.mean())
+        return self.first(x) * sum(self.window)
+
+    assert_as_eager(lambda: Body(forward, window=Window(maxlen=2)))
+
+
+def test_a_cached_function_gives_the_same_object_and_the_old_number():
+    def build():
+        state = types.SimpleNamespace(gain=1.0)
+        seen, gain = functools.cache(lambda: set()), functools.cache(lambda: state.gain)
+
+        def forward(self, x):
+            seen().add(len(seen()))
+            return self.first(x) * len(seen()) * gain()
+
+        return Body(forward, state=state)
+
+    def script(model):
+        before = steps(model)
+        model.state.gain = 3.0
+        return before, steps(model)
+
+    assert_as_eager(build, script)
+
+
+@pytest.mark.parametrize(
+    ("values", "hook"),
+    [
+        ("aba", lambda state, grad: grad if state.value == "a" else -grad),
+        ((None, 3.0, None), lambda state, grad: grad if state.value is None else grad * state.value),
+        ((1.0, 2.0, 3.0), lambda state, grad: grad * getattr(state, "value", 1.0)),
+        (torch.arange(3.0).unbind(), lambda state, grad: grad * state.value),
+    ],
+)
+def test_a_hook_reads_what_is_set_after_forward(values, hook):
+    def forward(self, x):
+        state, y = self.state, self.first(x)
+        y.register_hook(lambda grad: hook(state, grad))
+        return self.second(y)
+
+    def script(model):
+        for value in values[1:]:
+            loss = model(rows()).sum()
+            model.state.value = value
+            loss.backward()
+
+    assert_as_eager(lambda: Body(forward, state=types.SimpleNamespace(value=values[0])), script)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda kind: setattr(kind, "activate", classmethod(lambda _, x: x.relu())),
+        lambda kind: setattr(kind.forward, "__code__", (lambda _, x: x.cos()).__code__),
+    ],
+)
+def test_a_class_method_or_a_functions_code_is_replaced(change):
+    def build():
+        class Activation(torch.nn.Module):
+            @classmethod
+            def activate(cls, x):
+                return x.tanh()
+
+            def forward(self, x):
+                return self.activate(x)
+
+        return Body(lambda self, x: self.activation(self.first(x)), activation=Activation())
+
+    assert_as_eager(build, lambda model: (steps(model), change(type(model.activation)), steps(model)))
+
+
+def test_only_the_parameters_of_the_head_that_ran_backward_are_told_so():
+    def script(model):
+        told = []
+        for name, weight in model.named_parameters():
+            weight.register_post_accumulate_grad_hook(lambda _, name=name: told.append(name))
+        for head in (0, 1, 0):
+            model(rows())[head].sum().backward()
+        return sorted(told)
+
+    assert_as_eager(lambda: Body(lambda self, x: (self.first(x), self.second(x))), script)
+
+
+@pytest.mark.filterwarnings("ignore:100% of")
+def test_inputs_that_overlap_a_parameter_or_share_a_numpy_array():
+    def script(model):
+        array = rows(2).numpy().ravel()
+        pairs = rows(2).unbind(), (model.first.bias.data, rows()[0]), map(torch.from_numpy, (array[:5], array[2:7]))
+        return [model(rows(), *pair) for pair in pairs]
+
+    assert_as_eager(lambda: Body(lambda self, x, changed, read: changed.mul_(2) + self.first(x) + read), script)
+
+
+@pytest.mark.parametrize("x", [torch.full([3, 48], 123456.7), torch.linspace(-1e19, 1e19, 144).view(48, 3).T])
+def test_the_variance_of_constant_or_huge_rows(x):
+    assert_as_eager(lambda: Body(lambda self, x: (x.var(-1), x.std(-1))), lambda model: model(x))

@@ -40,6 +40,13 @@ void multiply_in_blocks(const ConvolutionPlan& plan, const Phase& phase, Gathere
   }
 }
 
+void write_bfloat16(const float* sums, int64_t count, void* image, int64_t offset) {
+  for_each_vector(count, [&](int64_t column, int64_t lanes) {
+    const Halves halves = narrow(load(sums + column));
+    std::memcpy(static_cast<uint16_t*>(image) + offset + column, &halves, lanes * sizeof(uint16_t));
+  });
+}
+
 struct Convolution {
   Sliding sliding;
   bool transposed;
@@ -52,22 +59,26 @@ struct Convolution {
 
   void operator()(Threads threads, Tensor<int64_t> result_shape, Tensor<float> x, Tensor<float> filters,
                   std::optional<Tensor<float>> bias, Output<float> result) const {
-    convolve(threads, shape_in(result_shape), x, filters, bias, result, false);
+    convolve(threads, shape_in(result_shape), x, filters, bias, result);
   }
 
-  // With `pairs`, each element of `x` and of `filters` holds two source channels.
+  // A result of uint16_t is bfloat16. Each element of `x` and of `filters` then holds two source channels.
+  template <class T>
   void convolve(Threads threads, const Shape& shape, const Tensor<float>& x, const Tensor<float>& filters,
-                const std::optional<Tensor<float>>& bias, Output<float> result, bool pairs) const {
+                const std::optional<Tensor<float>>& bias, Output<T> result) const {
+    constexpr bool pairs = std::is_same_v<T, uint16_t>;
     const ConvolutionPlan plan(sliding, x.shape, filters.shape, shape, transposed);
     require(!pairs || !plan.depthwise, "a depthwise convolution has no pairs of channels");
     require(!bias || bias->count() == plan.target.channels, "a convolution needs one bias for each channel");
-    float* const y = result.allocate(shape);
+    T* const y = result.allocate(shape);
     if (plan.target.count() == 0) return;
     threads = threads.for_work(plan.work());
     const Scratch<float> packed(plan.packed_count());
     plan.pack(threads, filters.data, packed.data());
-    if (is_gradient && !pairs && transposed && !bias && winograd::suits(plan))
-      return winograd::input_gradient(threads, plan, x.data, packed.data(), y);
+    if constexpr (!pairs) {
+      if (is_gradient && transposed && !bias && winograd::suits(plan))
+        return winograd::input_gradient(threads, plan, x.data, packed.data(), y);
+    }
 
     // Tasks split the pixels, and the channels too where pixels are few.
     const int64_t phases = std::ssize(plan.phases), panels = std::ssize(plan.panels), most = plan.phases[0].pixels;
@@ -82,6 +93,9 @@ struct Convolution {
       const Band band(plan, x.data, phase, begin, end - begin);
       const Scratch<int64_t> targets(end - begin);
       phase.targets.offsets(begin, end - begin, targets.data());
+      // Sums are narrowed only once they are complete.
+      const Scratch<float> sums(pairs * kPixelsAtOnce * kTileColumns);
+      const EvenOffsets sum_rows(pairs * kPixelsAtOnce, kTileColumns);
       for (int64_t first = 0; first < end - begin; first += kPixelsAtOnce) {
         const int64_t count = std::min(kPixelsAtOnce, end - begin - first);
         for (const Panel& panel : plan.share_of_panels(parts, part)) {
@@ -91,11 +105,13 @@ struct Convolution {
                               .rows = band.pixels() + first,
                               .steps = plan.steps.data() + phase.first_row,
                               .panel = packed.data() + panel.start + phase.first_row * panel.width,
-                              .result = y + panel.target_channel,
-                              .result_rows = &targets[first],
+                              .result = pairs ? sums.data() : reinterpret_cast<float*>(y) + panel.target_channel,
+                              .result_rows = pairs ? sum_rows.data() : &targets[first],
                               .depthwise = plan.depthwise,
                               .bias = bias ? bias->data + panel.target_channel : nullptr,
                               .pairs = pairs});
+          for (int64_t i = 0; pairs && i < count; ++i)
+            write_bfloat16(&sums[i * kTileColumns], panel.columns, y, targets[first + i] + panel.target_channel);
         }
       }
     });
@@ -182,10 +198,10 @@ struct HalfConvolution : Convolution {
   using Convolution::Convolution;
 
   void operator()(Threads threads, Tensor<int64_t> result_shape, Tensor<void> x, Tensor<void> filters,
-                  std::optional<Tensor<float>> bias, Output<float> result) const {
+                  std::optional<Tensor<float>> bias, Output<uint16_t> result) const {
     require(x.rank() > 2 && filters.rank() > 2, "a convolution's tensors have too few dimensions");
     const PairedTensor images(threads, x, x.rank() - 1), paired_filters(threads, filters, transposed ? 0 : 1);
-    convolve(threads, shape_in(result_shape), images.tensor(), paired_filters.tensor(), bias, result, true);
+    convolve(threads, shape_in(result_shape), images.tensor(), paired_filters.tensor(), bias, result);
   }
 };
 

@@ -53,8 +53,18 @@ void write_halves(const float* values, int64_t count, Half<kWiden, kNarrow>* res
   if (i < count) write(i, load_partial(values + i, count - i), count - i);
 }
 
+Floats load_some(const float* source, int64_t count) { return load_partial(source, count); }
+
+template <auto kWiden, auto kNarrow>
+Floats load_some(const Half<kWiden, kNarrow>* source, int64_t count) {
+  Halves halves{};
+  count == kLanes ? std::memcpy(&halves, source, sizeof halves) : std::memcpy(&halves, source, count * sizeof *source);
+  return kWiden(__builtin_convertvector(halves, Bits));
+}
+
 // Reads a matrix whose columns are contiguous and `stride` apart.
-void read_transposed(const float* source, int64_t stride, TileSize size, float* result) {
+template <class Element>
+void read_transposed(const Element* source, int64_t stride, TileSize size, float* result) {
   for (int64_t row = 0; row < size.rows; row += kLanes) {
     const int64_t rows = std::min<int64_t>(kLanes, size.rows - row);
     for (int64_t column = 0; column < size.columns; column += kLanes) {
@@ -62,7 +72,7 @@ void read_transposed(const float* source, int64_t stride, TileSize size, float* 
       Floats square[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
-        square[i] = i < columns ? load_partial(source + (column + i) * stride + row, rows) : Floats{};
+        square[i] = i < columns ? load_some(source + (column + i) * stride + row, rows) : Floats{};
       }
       transpose(square);
 #pragma GCC unroll 16
@@ -106,7 +116,7 @@ void TileReader::gather(int64_t first, int64_t count, float* result) const {
     for (int64_t row = first / inner.size % outer.size; row < outer.size && first < end; column = 0) {
       const Element* source = static_cast<const Element*>(data_) + offset + column * inner.stride;
       TileSize piece{1, std::min(inner.size - column, end - first)};
-      if constexpr (std::is_same_v<Element, float>) {
+      if constexpr (std::is_same_v<Element, float> || std::is_class_v<Element>) {
         if (is_transposed() && piece.columns == inner.size)
           piece.rows = std::min(outer.size - row, (end - first) / inner.size);
         if (piece.rows > 1) read_transposed(source, inner.stride, piece, result);

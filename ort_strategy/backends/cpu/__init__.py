@@ -27,6 +27,7 @@ from ort_strategy.ir import Node, values_in
 from ort_strategy.ops.backend import Passes, Substitute
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.passes.cross_entropy import cross_entropy
+from ort_strategy.passes.halves import save_halves
 from ort_strategy.torch_compat.operators import has_tag, is_view
 
 __all__ = ["Bfloat16", "CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling"]
@@ -39,7 +40,7 @@ _PORTABLE = Passes(
     lowered=[embeddings.fold_addends, embeddings.fold_gathers, fuse_rows],
 )
 _TUNED = Passes(
-    joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_batch_norms],
+    joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_norms, save_halves],
     partitioned=[save_images],
     forward=[skip_padding],
     backward=_PORTABLE.backward,

@@ -1,13 +1,15 @@
 """Convolutions and their gradients."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ort_strategy.backends.cpu.bfloat16 import Bfloat16, as_stored
 from ort_strategy.backends.cpu.images import image_kernel, per_axis, require_image_kernels
 from ort_strategy.backends.cpu.symbolics import tuned
-from ort_strategy.ir import Size
+from ort_strategy.ir import Size, TensorType
 from ort_strategy.ops.builder import Builder
 from ort_strategy.ops.registry import KeptInTorch
 from ort_strategy.ops.tensor import Tensor
@@ -25,19 +27,24 @@ def _sliding(filters: Tensor, **settings: Sequence[Size]) -> dict[str, list[int]
     return {name: per_axis(values, filters.rank - 2) for name, values in settings.items()}
 
 
-def _kernel(name: str, x: Tensor, y: Tensor, filters: Tensor, pairs: bool) -> tuple[str, Tensor, Tensor]:
-    """Its name and operands. In bfloat16 it multiplies two terms of each sum at once, if they come in `pairs`."""
-    if Bfloat16.of(filters) is Bfloat16.NATIVE and pairs:
-        return f"Half{name}", as_stored(x), as_stored(y)
-    return name, x, y
+def _convolve(
+    x: Tensor, filters: Tensor, bias: Tensor | None, groups: Size, like: TensorType, **settings: Any
+) -> Tensor:
+    """The bfloat16 kernel takes the channels of a group in pairs. One pair for each output would pass for depthwise."""
+    name, operands, pairs = "Convolution", [x.channels_last(), filters], x.shape[1] // 2
+    is_paired = x.shape[1] % (2 * groups) == 0 and not pairs == groups == like.shape[1]
+    if Bfloat16.of(filters) is Bfloat16.NATIVE and is_paired:
+        name, operands, like = "HalfConvolution", list(map(as_stored, operands)), replace(like, dtype=torch.bfloat16)
+    return image_kernel(x.g, name, *operands, bias, like=[like], **settings)[0]
 
 
-def _has_channel_pairs(x: Tensor, groups: Size, outputs: Size) -> bool:
-    """A single pair for each output would look like a depthwise convolution."""
-    channels = x.shape[1]
-    return (
-        isinstance(channels // groups, int) and channels % (2 * groups) == 0 and not channels // 2 == groups == outputs
-    )
+def _correlate(x: Tensor, grad: Tensor, filters: Tensor, groups: Size, **settings: Any) -> Tensor:
+    """The filters' gradient. The bfloat16 kernel takes the images in pairs."""
+    name, images = "ConvolutionFilterGrad", [x.channels_last(), grad.channels_last()]
+    is_depthwise = x.shape[1] == groups == grad.shape[1]
+    if Bfloat16.of(filters) is Bfloat16.NATIVE and not is_depthwise and x.shape[0] != 1:
+        name, images = "HalfConvolutionFilterGrad", list(map(as_stored, images))
+    return x.g.native(name, x.g.sizes(filters.shape), *images, results=[(filters.dtype, filters.shape)], **settings)[0]
 
 
 @tuned(aten.convolution.default)
@@ -52,11 +59,9 @@ def convolution(
     transposed: bool,
     output_padding: Sequence[Size],
     groups: Size,
-) -> tuple[Tensor, ...]:
+) -> Tensor:
     sliding = _sliding(filters, stride=stride, padding=padding, dilation=dilation)
-    pairs = _has_channel_pairs(x, groups, g.result.shape[1])
-    name, *operands = _kernel("Convolution", x.channels_last(), filters, filters, pairs)
-    return image_kernel(g, name, *operands, bias, like=g.results, transposed=transposed, **sliding)
+    return _convolve(x, filters, bias, groups, g.result, transposed=transposed, **sliding)
 
 
 @tuned(aten.convolution_backward.default)
@@ -77,15 +82,8 @@ def convolution_backward(
     """Gradients that nothing uses are pruned with the rest of the graph."""
     sliding = _sliding(filters, stride=stride, padding=padding, dilation=dilation)
     source, target = (grad, x) if transposed else (x, grad)
-    is_depthwise = source.shape[1] == groups == target.shape[1]
-    pairs = not is_depthwise and x.shape[0] != 1
-    name, *images = _kernel("ConvolutionFilterGrad", source.channels_last(), target.channels_last(), filters, pairs)
     # The filters' gradient comes first, so that `x` can be freed before its own gradient is made.
-    (grad_filters,) = g.native(
-        name, g.sizes(filters.shape), *images, results=[(filters.dtype, filters.shape)], **sliding
-    )
+    grad_filters = _correlate(source, target, filters, groups, **sliding)
     grad_bias = grad.sum([0, *range(2, grad.rank)])
-    pairs = _has_channel_pairs(grad, groups, x.shape[1])
-    name, *operands = _kernel("Convolution", grad.channels_last(), filters, filters, pairs)
-    (grad_x,) = image_kernel(g, name, *operands, like=[x.type], transposed=not transposed, gradient=True, **sliding)
+    grad_x = _convolve(grad, filters, None, groups, x.type, transposed=not transposed, gradient=True, **sliding)
     return grad_x, grad_filters, grad_bias

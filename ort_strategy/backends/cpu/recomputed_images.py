@@ -9,6 +9,7 @@ import torch
 from ort_strategy.backends.cpu.images import has_image_kernels
 from ort_strategy.ir import Graph, Node, Value, values_in
 from ort_strategy.ops.batch_norm import NORMALISE
+from ort_strategy.ops.group_norm import NORMALISE_GROUPS
 from ort_strategy.ops.kept import POOLING_GRADIENTS
 from ort_strategy.ops.registry import user_symbolics
 from ort_strategy.passes.partition import is_only_fused, is_pointwise
@@ -30,24 +31,27 @@ def forget_pooled_inputs(graph: Graph) -> None:
     graph.rewrite(rule)
 
 
-def repeat_batch_norms(graph: Graph) -> None:
-    """Backward has a batch norm's input and moments anyway. From them it gets the result, and its activation."""
+def repeat_norms(graph: Graph) -> None:
+    """Backward has a norm's input and moments anyway. From them it gets the result, and its activation."""
 
     def split(node: Node) -> Sequence[Any] | None:
-        if node.op is not aten._native_batch_norm_legit_functional.default or node.op in user_symbolics():
+        is_batch_norm = node.op is aten._native_batch_norm_legit_functional.default and node.args[5]  # In training.
+        if not (is_batch_norm or node.op is aten.native_group_norm.default) or node.op in user_symbolics():
             return None
-        x, weight, bias, _running_mean, _running_var, training, *_ = node.args
-        y, mean, scale, *_ = node.outputs
-        if not training or mean.type.dtype != torch.float32 or not has_image_kernels(x.type.dtype):
+        (x, weight, bias, *_), (y, mean, scale, *_) = node.args, node.outputs
+        if mean.type.dtype != torch.float32 or not has_image_kernels(x.type.dtype) or 0 in x.type.shape:
             return None
         graph.nodes.append(node)
-        return graph.add(NORMALISE, [x, weight, bias, mean, scale], [y.type], node.origin).output, *node.outputs[1:]
+        op = NORMALISE if is_batch_norm else NORMALISE_GROUPS
+        return graph.add(op, [x, weight, bias, mean, scale], [y.type], node.origin).output, *node.outputs[1:]
 
     graph.rewrite(split)
     users = graph.users()
     repeated: set[Value] = set()
     for node in graph.nodes:
         follows = is_pointwise(node) and not node.origin.backward and node.inputs and repeated.issuperset(node.inputs)
-        if (node.op is NORMALISE or follows) and all(is_only_fused(y, users) for y in values_in(node.outputs)):
+        if (node.op in (NORMALISE, NORMALISE_GROUPS) or follows) and all(
+            is_only_fused(y, users) for y in values_in(node.outputs)
+        ):
             node.origin = replace(node.origin, checkpointed=True)
             repeated.update(values_in(node.outputs))

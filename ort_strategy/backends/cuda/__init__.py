@@ -27,6 +27,7 @@ from ort_strategy.ops.backend import Emitter, Passes, Substitute
 from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.passes.duplicates import merge_duplicates
 from ort_strategy.passes.fusion.rows import is_fusible
+from ort_strategy.passes.halves import save_halves
 from ort_strategy.runtime.plan import Plan
 from ort_strategy.runtime.providers import Provider
 
@@ -79,7 +80,7 @@ class CudaBackend:
         if not self.fuses:
             return Passes(joint=[merge_duplicates], lowered=[use_torch_kernels])
         return Passes(
-            joint=[merge_duplicates, casts.save_halves],
+            joint=[merge_duplicates, save_halves],
             partitioned=[images.save_images],
             # cuBLAS has such products from Ampere on.
             backward=[casts.widen_gradients_early] if self.gpu.architecture >= 80 else [],

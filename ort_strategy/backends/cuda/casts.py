@@ -1,27 +1,16 @@
 """Spares autocast's casts their trips through memory."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from ort_strategy.ir import HALF_DTYPES, Graph, Node, Value, values_in
+from ort_strategy.ir import Graph, Node, values_in
 from ort_strategy.ir.layout import root_of
 from ort_strategy.ops.registry import user_symbolics
+from ort_strategy.passes.halves import widens
 from ort_strategy.torch_compat.operators import is_view
 
 aten = torch.ops.aten
-
-
-def save_halves(graph: Graph) -> None:
-    """On a joint graph: backward widens a half again as it loads it, so no float32 copy is saved."""
-    returned = set(map(root_of, values_in(graph.outputs)))
-    widened: set[Value] = set()
-    for node in graph.nodes:
-        is_widened = _widens(node, HALF_DTYPES) or (node.op is aten.clone.default and root_of(node.args[0]) in widened)
-        if is_widened and not node.origin.backward and node.output not in returned:
-            node.origin = replace(node.origin, checkpointed=True)
-            widened.add(node.output)
 
 
 def widen_gradients_early(graph: Graph) -> None:
@@ -32,7 +21,7 @@ def widen_gradients_early(graph: Graph) -> None:
     users, outputs = graph.users(), values_in(graph.outputs)
     stand_ins = {}
     for cast in filter(None, (root_of(output).node for output in outputs)):
-        if not _widens(cast, (torch.bfloat16,)):
+        if not widens(cast, (torch.bfloat16,)):
             continue
         chain = [cast.args[0]]
         while chain[-1].node and is_view(chain[-1].op):
@@ -43,13 +32,6 @@ def widen_gradients_early(graph: Graph) -> None:
                 value.type = replace(value.type, dtype=torch.float32)
             stand_ins[cast.output] = chain[0]
     graph.reconnect(stand_ins)
-
-
-def _widens(node: Node, halves: Any) -> bool:
-    if node.op is not aten._to_copy.default:
-        return False
-    before, after = node.args[0].type, node.output.type
-    return bool(before.dtype in halves and after.dtype == torch.float32 and before.device == after.device)
 
 
 def _write_in_float32(node: Node | None) -> bool:

@@ -53,10 +53,9 @@ class _Analysis:
 
     def _needs_of(self, node: Node) -> Needs:
         """An operand that it does not name is needed whole."""
-        name, x = _name(node), node.args[0] if node.args else None
-        if not (node.inputs and (results := values_in(node.outputs))):
+        if not (node.args and node.inputs and (results := values_in(node.outputs))):
             return
-        rank = len(results[0].type.shape)
+        name, x, rank = _name(node), node.args[0], len(results[0].type.shape)
         if name in _RESHAPES and node.op is not aten.view.dtype:
             yield x, self.need[node.output]
         elif name in ("t", "transpose", "permute"):

@@ -63,11 +63,11 @@ def carried(positions: Positions, shape: Shape, target: Shape, dims: Mapping[int
 
 def as_mask(g: Builder, positions: Any, count: Size) -> Tensor:
     """For a tensor of `count` elements. `positions` may have become plain tuples, as the arguments of a node do."""
-    entries = [functools.reduce(operator.and_, (_spread(g, *each, count) for each in entry)) for entry in positions]
+    entries = [functools.reduce(operator.and_, (_spread(g, count, *each) for each in entry)) for entry in positions]
     return functools.reduce(operator.or_, entries)
 
 
-def _spread(g: Builder, make_mask: Callable[..., Tensor], arguments: Any, axes: Any, count: Size) -> Tensor:
+def _spread(g: Builder, count: Size, make_mask: Callable[..., Tensor], arguments: Any, axes: Any) -> Tensor:
     def depth(index: int) -> int:
         return sum(_quotient(stride, axes[index][0]) is not None for stride, _ in axes)
 

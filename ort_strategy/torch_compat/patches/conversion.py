@@ -23,6 +23,7 @@ _PATCHES = (
     python_state.generators_not_rewound,
     python_state.legacy_constructors_take_sizes,
     python_state.python_draws_its_own_numbers,
+    python_state.reordering_stays_in_python,
     side_effects.checkpoints_may_lend_attributes,
     speedups.quick_tracing,
     speedups.sizes_read_directly,

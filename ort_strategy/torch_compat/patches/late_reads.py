@@ -1,4 +1,4 @@
-"""A custom backward, or a tensor's hook, that reads a setting from Python.
+"""A custom backward, or a tensor's hook, that reads a setting or a tensor from Python.
 
 Dynamo traces it along with forward, so it would miss a change that is made between the two, as a schedule does.
 """
@@ -14,9 +14,8 @@ from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariab
 from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import around
 
-_READS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF", "BINARY_SUBSCR", "BINARY_OP")
-_SETTLED = (variables.misc.AutogradFunctionContextVariable, variables.TensorVariable)
-_NUMBERS = (variables.ConstantVariable, variables.SymNodeVariable)
+_SCALARS = (variables.ConstantVariable, variables.SymNodeVariable)
+_SETTINGS = (bool, int, float, str, type(None))
 
 
 @contextlib.contextmanager
@@ -34,23 +33,32 @@ def late_reads_stay_in_python() -> Iterator[None]:
 
 def _step(original: Callable[..., bool], tx: Any) -> bool:
     instruction = tx.instructions[tx.instruction_pointer] if tx.instruction_pointer is not None else None
-    holder = tx.stack[-1] if tx.stack else None
+    operands = tx.stack[-2:]
     goes_on = original(tx)
-    if goes_on and instruction and tx.stack and _is_setting(tx.stack[-1], instruction, holder):
-        break_graph("Backward reads a number that may change after forward")
+    if goes_on and instruction and tx.stack and _may_change(tx.stack[-1], instruction, operands):
+        break_graph("Backward reads a value that may change after forward")
     return goes_on
 
 
-def _is_setting(value: Any, instruction: Any, holder: Any) -> bool:
-    """What forward has put on `ctx` is settled, and so is a constant, which has its name in capitals."""
-    source = getattr(value, "source", None) if value is not None else None
-    if source is None or str(instruction.argval).isupper():
+def _may_change(value: Any, instruction: Any, operands: list[Any]) -> bool:
+    """Whether it was just read from something older than the call. A global in capitals counts as a constant."""
+    if (source := getattr(value, "source", None)) is None:
         return False
-    if instruction.opname == "LOAD_ATTR" and isinstance(holder, _SETTLED):
+    is_setting = isinstance(value, _SCALARS) and value.python_type() in _SETTINGS
+    if not (is_setting or isinstance(value, variables.TensorVariable)):
         return False
-    is_lookup = instruction.opname.startswith("CALL") and type(source).__name__ == "DictGetItemSource"
-    return (instruction.opname in _READS or is_lookup) and isinstance(value, _NUMBERS) and _is_number(value)
+    match instruction.opname:
+        case "LOAD_ATTR":
+            return _is_outside(operands[-1])
+        case "BINARY_SUBSCR" | "BINARY_OP":
+            return _is_outside(operands[0])
+        case "LOAD_GLOBAL":
+            return not instruction.argval.isupper()
+        case "LOAD_DEREF":
+            return is_setting or "__closure__" in source.name
+    return is_setting and instruction.opname.startswith("CALL")
 
 
-def _is_number(value: Any) -> bool:
-    return value.python_type() in (bool, int, float)
+def _is_outside(holder: Any) -> bool:
+    """What forward has put on `ctx`, or in a container of its own, is settled."""
+    return holder.source is not None and not isinstance(holder, (variables.TensorVariable, *_SCALARS))

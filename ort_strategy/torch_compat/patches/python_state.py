@@ -11,6 +11,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.lists import SizeVariable
@@ -47,6 +48,8 @@ def generators_not_rewound() -> Iterator[None]:
 
 def deques_keep_their_bound() -> Patch:
     def wrap(original: Callable[..., Any], builder: VariableBuilder, value: Any) -> Any:
+        if isinstance(value, deque) and type(value) is not deque:
+            break_graph("A subclass of deque")
         variable = original(builder, value)
         if type(value) is deque:
             install_guard(AttrSource(builder.source, "maxlen").make_guard(GuardBuilder.CONSTANT_MATCH))
@@ -65,12 +68,48 @@ def cached_functions_keep_their_results() -> Patch:
         nodes = len(tx.output.graph.nodes)
         with patch("torch._dynamo.utils.warn_once"):
             result = original(function, tx, args, kwargs)
-        is_mutable = isinstance(result, (variables.ListVariable, variables.ConstDictVariable, variables.TensorVariable))
-        if len(tx.output.graph.nodes) > nodes or (is_mutable and result.source is None):
-            break_graph("A cached function makes a tensor, a list or a dict")
+        if len(tx.output.graph.nodes) > nodes or not _is_as_cached(result, function.wrapper_obj, args, kwargs):
+            break_graph("A cached function makes an object, or would now give another result")
         return result
 
     return around(WrapperUserFunctionVariable, "call_function", call)
+
+
+def _is_as_cached(result: Any, cached: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Asking the cache also fills it, as eager's call would."""
+    if not (result.is_python_constant() and _is_immutable(value := result.as_python_constant())):
+        # A number that varies may come only from the arguments.
+        if _is_made_of_numbers(result):
+            return any(isinstance(x.realize(), variables.SymNodeVariable) for x in (*args, *kwargs.values()))
+        return result.source is not None and not isinstance(result, variables.TensorVariable)
+    given = [x.realize() for x in (*args, *kwargs.values())]
+    if not all(
+        x.is_python_constant() or (x.source and isinstance(x, variables.UserDefinedObjectVariable)) for x in given
+    ):
+        return True
+    real = [x.as_python_constant() if x.is_python_constant() else x.value for x in given]
+    return bool(cached(*real[: len(args)], **dict(zip(kwargs, real[len(args) :], strict=True))) == value)
+
+
+def _is_immutable(value: object) -> bool:
+    return all(map(_is_immutable, value)) if isinstance(value, tuple) else type(value).__hash__ is not None
+
+
+def _is_made_of_numbers(variable: Any) -> bool:
+    if isinstance(variable, variables.TupleVariable):
+        return all(map(_is_made_of_numbers, variable.items))
+    return isinstance(variable, variables.ConstantVariable | variables.SymNodeVariable)
+
+
+def reordering_stays_in_python() -> Patch:
+    """Dynamo does not take `OrderedDict.move_to_end` for a change, and so never makes it."""
+
+    def load(original: Callable[..., Any], tx: Any, name: Any) -> Any:
+        if getattr(name, "argval", name) == "move_to_end":
+            break_graph("OrderedDict.move_to_end")
+        return original(tx, name)
+
+    return around(InstructionTranslatorBase, "_load_attr", load)
 
 
 def functions_keep_their_backward() -> Patch:

@@ -10,11 +10,14 @@ from torch._dynamo.variables import BuiltinVariable, TensorVariable, builder
 
 from ort_strategy.torch_compat.dynamo import break_graph
 
+_GETATTR = "var_getattr" if hasattr(TensorVariable, "var_getattr") else "tp_getattro_impl"  # From 2.14 on.
+
 
 @contextlib.contextmanager
 def traced_as_plain(classes: Collection[type]) -> Iterator[None]:
     """Dynamo then does not know which results are of these classes. So code that asks must end the graph."""
-    infer, call, attribute = builder.infer_subclass_type, BuiltinVariable.call_function, TensorVariable.var_getattr
+    infer, call = builder.infer_subclass_type, BuiltinVariable.call_function
+    attribute = getattr(TensorVariable, _GETATTR)
 
     def tells_apart(wanted: Any) -> bool:
         wanted = wanted.as_python_constant()
@@ -34,7 +37,7 @@ def traced_as_plain(classes: Collection[type]) -> Iterator[None]:
     with (
         patch.object(builder, "infer_subclass_type", lambda x: None if type(x) in classes else infer(x)),
         patch.object(BuiltinVariable, "call_function", call_function),
-        patch.object(TensorVariable, "var_getattr", var_getattr),
+        patch.object(TensorVariable, _GETATTR, var_getattr),
     ):
         yield
 

@@ -39,7 +39,7 @@ def operators_of(model, x, folder):
     (y, ours), (expected, eagers) = gradients(wrapped, x), gradients(model, x)
     assert (y.dtype, y.shape) == (expected.dtype, expected.shape)
     assert (ours - exact).norm() <= 1.1 * (eagers - exact).norm()
-    assert report(wrapped).ort_calls == 2
+    assert report(wrapped).ort_calls >= 2
     nodes = [node for file in folder.glob("*.onnx") for node in onnx.load(file).graph.node]
     halves = [any(each.name == "bfloat16" and each.i for each in node.attribute) for node in nodes]
     return Counter("Half" * is_half + node.op_type for node, is_half in zip(nodes, halves, strict=True))

@@ -176,3 +176,15 @@ def test_an_image_smaller_than_the_filter_raises_as_in_eager():
     module = running_on_ort(nn.Conv2d(3, 4, 5), torch.randn(2, 3, 9, 9))
     with pytest.raises(RuntimeError, match="Kernel size can't be greater than actual input size"):
         module(torch.randn(2, 3, 4, 9))
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_a_group_norm_between_convolutions_is_neither_transposed_nor_saved(affine):
+    net = nn.Sequential(nn.Conv2d(3, 12, 3), nn.GroupNorm(4, 12, affine=affine), nn.SiLU(), nn.Conv2d(12, 2, 3))
+    for weight in net[1].parameters():
+        nn.init.normal_(weight)
+    x, saved = leaf(3, 3, 11, 9), []
+    matches_eager(net, x, tolerance=1e-4)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+        running_on_ort(net, x)
+    assert [shape for shape in saved if shape.numel() == 3 * 12 * 9 * 7] == [(3, 9, 7, 12)] * 2

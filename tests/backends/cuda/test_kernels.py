@@ -121,12 +121,12 @@ def test_half_precision_images_keep_their_channels_last(device, launches, groups
     net = nn.Sequential(first, nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 16, 1), nn.MaxPool2d(2))
     model = Calls(net).to(device)
     model.register_forward_hook(lambda module, inputs, y: (y.float().square().mean(), y))
-    x = torch.randn(3, 8, 10, 10, device=device)
+    x = torch.randn(12, 8, 10, 10, device=device)  # Enough that a few maxima which flip do not decide either error.
     wrapped = assert_trains_as_eager(model, [[x]], torch.bfloat16)
     with torch.autocast(device.type, torch.bfloat16):
         assert wrapped(x)[1].stride() == model(x)[1].stride()
     side = 12 if transposed else 8
-    assert any((torch.bfloat16, [3, side, side, 8]) in each.buffers for each in launches)
+    assert any((torch.bfloat16, [12, side, side, 8]) in each.buffers for each in launches)
     check_without_a_gpu(launches)
 
 

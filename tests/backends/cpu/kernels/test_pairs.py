@@ -70,8 +70,9 @@ def test_convolutions(library, dtype, x_shape, filters_shape, stride, groups):
         ("HalfConvolution", (grad, filters), {"transposed": 1}, grad_x.movedim(1, -1)),
         ("HalfConvolutionFilterGrad", (x, grad), {}, grad_filters),
     ]:
-        (actual,) = run_node(library, op, [torch.tensor(expected.shape), *operands], **sliding, **more)
-        torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=2e-4)
+        result, unit = (torch.bfloat16, 2**-8) if op == "HalfConvolution" else (torch.float32, 1e-5)
+        (actual,) = run_node(library, op, [torch.tensor(expected.shape), *operands], [result], **sliding, **more)
+        torch.testing.assert_close(actual.double(), expected, rtol=unit, atol=2e-4)
 
 
 def test_another_dtype_is_refused(library):
