@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.ir import Size, layout_of
+from ort_strategy.ir import Prim, Size, layout_of
 from ort_strategy.ops.builder import Builder
 from ort_strategy.ops.normalisation import moments, standardise_backward
 from ort_strategy.ops.registry import built_in
@@ -112,6 +112,9 @@ def group_norm_backward(
     products = groups.sum_pixels(pixels * (groups.by_pixel(x) - groups.per_channel(mean, by_pixel=True))) * scale
     gain = scale if weight is None else scale * weight
     offset, slope = groups.mean(sums * gain), groups.mean(products * gain) * scale
-    centred = x - groups.per_channel(mean)
-    grad_x = grad * groups.per_channel(gain) - groups.per_channel(offset) - centred * groups.per_channel(slope)
+    # As one step, none of it is worked out ahead of the sums and stored.
+    correction = g.pointwise(
+        Prim.FMA, x - groups.per_channel(mean), groups.per_channel(-slope), groups.per_channel(-offset)
+    )
+    grad_x = g.pointwise(Prim.FMA, grad, groups.per_channel(gain), correction)
     return grad_x, products.sum(0), sums.sum(0)

@@ -1,5 +1,4 @@
 // The statistics of batch normalisation, for tensors with the channels last.
-#include <bit>
 #include <cmath>
 
 #include "cpu/operator.h"
@@ -10,13 +9,9 @@ namespace {
 
 constexpr int64_t kMostBlocks = 16, kPixelsAtOnce = 32;
 
-float widened(float value) { return value; }
-float widened(uint16_t bfloat16) { return std::bit_cast<float>(uint32_t{bfloat16} << 16); }
-
 // The sums over all pixels of `term(value, channel)`, in float64 and in an order that threads do not change.
-template <class Element, class Term>
-std::vector<double> channel_sums(Threads threads, const Element* x, int64_t pixels, int64_t channels,
-                                 const Term& term) {
+template <class Term>
+std::vector<double> channel_sums(Threads threads, const float* x, int64_t pixels, int64_t channels, const Term& term) {
   const int64_t blocks = std::clamp<int64_t>(pixels / kPixelsAtOnce, 1, kMostBlocks), width = round_up(channels, 16);
   std::vector<double> sums(blocks * width);
   threads.for_work(pixels * channels).for_each(blocks, [&](int64_t block) {
@@ -24,11 +19,11 @@ std::vector<double> channel_sums(Threads threads, const Element* x, int64_t pixe
     for (int64_t first = pixels * block / blocks; first < end; first += kPixelsAtOnce) {
       const int64_t count = std::min(kPixelsAtOnce, end - first);
       for (int64_t channel = 0; channel < channels; channel += 16) {
-        const Element* row = x + first * channels + channel;
+        const float* row = x + first * channels + channel;
         double partial[16] = {};
         const auto add_rows = [&](int64_t lanes) __attribute__((always_inline)) {
           for (int64_t i = 0; i < count; ++i, row += channels)
-            for (int64_t lane = 0; lane < lanes; ++lane) partial[lane] += term(widened(row[lane]), channel + lane);
+            for (int64_t lane = 0; lane < lanes; ++lane) partial[lane] += term(row[lane], channel + lane);
         };
         channels - channel >= 16 ? add_rows(16) : add_rows(channels - channel);
         for (int lane = 0; lane < 16; ++lane) sums[block * width + channel + lane] += partial[lane];
@@ -41,23 +36,18 @@ std::vector<double> channel_sums(Threads threads, const Element* x, int64_t pixe
 
 // Rounds where torch rounds, for the reason that convolution.cpp gives.
 struct ChannelMoments {
-  void operator()(Threads threads, Tensor<void> x, Tensor<double> epsilon, Output<float> means,
+  void operator()(Threads threads, Tensor<float> x, Tensor<double> epsilon, Output<float> means,
                   Output<float> inverse_deviations, Output<float> variances) const {
     const int64_t channels = x.size(-1), pixels = x.count() / std::max<int64_t>(channels, 1);
     float* const mean = means.allocate({channels});
     float* const scale = inverse_deviations.allocate({channels});
     float* const variance = variances.allocate({channels});
 
-    require(x.type == Type::kFloat32 || x.type == Type::kBfloat16, "ChannelMoments takes float32 or bfloat16");
-    const auto sums_of = [&](const auto& term) {
-      return x.type == Type::kFloat32
-                 ? channel_sums(threads, static_cast<const float*>(x.data), pixels, channels, term)
-                 : channel_sums(threads, static_cast<const uint16_t*>(x.data), pixels, channels, term);
-    };
-    const auto sums = sums_of([](float value, int64_t) { return value; });
+    const auto sums = channel_sums(threads, x.data, pixels, channels, [](float value, int64_t) { return value; });
     for (int64_t i = 0; i < channels; ++i) mean[i] = sums[i] / pixels;
-    const auto squares =
-        sums_of([mean](float value, int64_t channel) { return (value - mean[channel]) * (value - mean[channel]); });
+    const auto squares = channel_sums(threads, x.data, pixels, channels, [mean](float value, int64_t channel) {
+      return (value - mean[channel]) * (value - mean[channel]);
+    });
     for (int64_t i = 0; i < channels; ++i) {
       variance[i] = static_cast<float>(squares[i]) / pixels;
       scale[i] = 1 / std::sqrt(variance[i] + epsilon.scalar());

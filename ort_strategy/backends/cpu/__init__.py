@@ -19,7 +19,7 @@ from ort_strategy.backends.cpu import (
 from ort_strategy.backends.cpu.bfloat16 import Bfloat16, cast_weights_again
 from ort_strategy.backends.cpu.images import save_float32_images, save_images
 from ort_strategy.backends.cpu.products import skip_padding, use_native_products
-from ort_strategy.backends.cpu.rows import fuse_rows
+from ort_strategy.backends.cpu.rows import fuse_rows, store_halves
 from ort_strategy.backends.cpu.symbolics import native, tuned
 from ort_strategy.backends.cpu.threads import KernelProvider
 from ort_strategy.backends.onnx import OnnxBackend
@@ -37,7 +37,7 @@ aten = torch.ops.aten
 _PORTABLE = Passes(
     joint=[projected_loss.drop_logits],
     backward=[projected_loss.fuse_logit_gradients],
-    lowered=[embeddings.fold_addends, embeddings.fold_gathers, fuse_rows],
+    lowered=[embeddings.fold_addends, embeddings.fold_gathers, store_halves, fuse_rows],
 )
 _TUNED = Passes(
     joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_norms, save_halves],

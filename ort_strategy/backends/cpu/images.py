@@ -7,7 +7,18 @@ import torch
 
 from ort_strategy.backends.cpu.symbolics import native
 from ort_strategy.errors import UnsupportedError
-from ort_strategy.ir import Graph, Node, Prim, Shape, Size, TensorType, Value, computing_dtype, layout_of, values_in
+from ort_strategy.ir import (
+    HALF_DTYPES,
+    Graph,
+    Node,
+    Shape,
+    Size,
+    TensorType,
+    Value,
+    computing_dtype,
+    layout_of,
+    values_in,
+)
 from ort_strategy.ir.layout import channels_first, channels_last
 from ort_strategy.ops.batch_norm import channel_moments
 from ort_strategy.ops.builder import Builder
@@ -65,9 +76,8 @@ def image_kernel(
 
 @native(channel_moments)
 def moments(g: Builder, x: Tensor, eps: float) -> Any:
-    if x.dtype != torch.float32 or not layout_of(x).has_channels_last:
+    """It rounds as torch does in float32. That is lost on halves, and the row kernel is quicker."""
+    if x.dtype != torch.float32 or not layout_of(x).has_channels_last or any(map(x.stands_for, HALF_DTYPES)):
         return NotImplemented
     results = [(x.dtype, [x.shape[1]])] * 3
-    is_widened = layout_of(x).base.op is Prim.CAST and x.stands_for(torch.bfloat16)
-    x = x.to(torch.bfloat16) if is_widened else x
     return g.native("ChannelMoments", x.channels_last(), g.scalar(eps, torch.float64), results=results)

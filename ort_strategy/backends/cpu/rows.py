@@ -1,12 +1,27 @@
 """Row kernels as FusedRows nodes, whose programs csrc/cpu/rows interprets."""
 
+import torch
+
 from ort_strategy.backends.cpu.combination import combine
-from ort_strategy.ir import NATIVE_DOMAIN, Node, OnnxOp, Size, Value
+from ort_strategy.ir import HALF_DTYPES, NATIVE_DOMAIN, Node, OnnxOp, Prim, Size, Value
 from ort_strategy.ops.builder import Builder
 from ort_strategy.passes import fusion
 from ort_strategy.passes.fusion.translation import Kernel
 
 FUSED_ROWS = OnnxOp("FusedRows", NATIVE_DOMAIN)
+
+
+def store_halves(g: Builder) -> None:
+    """A rounded value becomes a half that is widened again. If it passes through memory, it does so as the half."""
+
+    def rule(node: Node) -> Value | None:
+        if node.op is Prim.ROUND:
+            return node.args[0].to(node.kwargs["to"]).to(torch.float32)
+        is_narrowing = node.op is Prim.CAST and node.output.type.dtype in HALF_DTYPES
+        return node.args[0].to(node.output.type.dtype) if is_narrowing else None  # So that the two share one.
+
+    if any(node.op is Prim.ROUND for node in g.graph.nodes):
+        g.rewrite(rule)
 
 
 def fuse_rows(g: Builder) -> None:
