@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks import jobs, page, stack_race, stacks, whole_steps
+from benchmarks import jobs, operators, page, stack_race, stacks, whole_steps
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
 from benchmarks.full_size import FULL_SIZE
@@ -108,6 +108,17 @@ def whole_jobs() -> Parts:
     return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
 
 
+def single_operators() -> Parts:
+    speeds = {each: operators.speed(each) for each in operators.expressions()}
+    slow = [
+        [f"`{each}`", f"{speed:.2f}", "yes" * in_torch] for each, (speed, in_torch) in speeds.items() if speed < 0.5
+    ]
+    median = statistics.median(speed for speed, _ in speeds.values())
+    summary = f"The median of {len(speeds)} is {median:.2f}, and {len(slow)} are at less than half of torch's speed."
+    table = [_table(["expression", "speed", "has a kernel of torch's"], slow)] * bool(slow)
+    return {"operators": "\n\n".join([summary, *table, page.machine()])}
+
+
 def libraries() -> Parts:
     rows = []
     for name in stacks.STACKS:
@@ -122,7 +133,18 @@ def libraries() -> Parts:
 
 SECTIONS = {
     section.__name__: section
-    for section in (float32_steps, bfloat16_steps, workloads, others, sizes, depth, budget, whole_jobs, libraries)
+    for section in (
+        float32_steps,
+        bfloat16_steps,
+        workloads,
+        others,
+        sizes,
+        depth,
+        budget,
+        whole_jobs,
+        single_operators,
+        libraries,
+    )
 }
 
 

@@ -44,13 +44,13 @@ struct EmbeddingGrad {
 
     threads.parallel_for(rows, width + terms / std::max<int64_t>(rows, 1), [&](int64_t begin, int64_t end) {
       const Scratch<double> sums(width);
+      if (addend) {
+        std::copy(addend->data + begin * width, addend->data + end * width, table + begin * width);
+      } else {
+        std::fill(table + begin * width, table + end * width, 0.0f);
+      }
       for (int64_t row = begin; row < end; ++row) {
         float* const result = table + row * width;
-        if (addend) {
-          std::copy_n(addend->data + row * width, width, result);
-        } else {
-          std::fill_n(result, width, 0.0f);
-        }
         if (lookups.of(row).empty()) continue;
         std::fill_n(sums.data(), width, 0.0);
         for (const int64_t position : lookups.of(row)) {

@@ -123,4 +123,5 @@ def _name_of(target: Any) -> str:
 
 def _is_users(node: fx.Node) -> bool:
     """Whether it calls a function that Dynamo was told to leave whole, as for `symbolic_override`."""
-    return node.op == "call_function" and not str(node.target.__module__).startswith(("torch", "_operator", "None"))
+    stock = ("torch", "_operator", "builtins", "math", "None")
+    return node.op == "call_function" and str(node.target.__module__).partition(".")[0] not in stock

@@ -7,7 +7,7 @@
 namespace ort_strategy {
 namespace {
 
-constexpr int64_t kMostBlocks = 16, kPixelsAtOnce = 32;
+constexpr int64_t kMostBlocks = 128, kPixelsAtOnce = 32;
 
 // The sums over all pixels of `term(value, channel)`, in float64 and in an order that threads do not change.
 template <class Term>
@@ -30,7 +30,8 @@ std::vector<double> channel_sums(Threads threads, const float* x, int64_t pixels
       }
     }
   });
-  for (int64_t at = width; at < blocks * width; ++at) sums[at % width] += sums[at];
+  for (int64_t block = 1; block < blocks; ++block)
+    for (int64_t channel = 0; channel < channels; ++channel) sums[channel] += sums[block * width + channel];
   return sums;
 }
 

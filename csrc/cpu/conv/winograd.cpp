@@ -73,15 +73,15 @@ class Tiles {
     return square<2>(tile, plan_.target, {}, data, outside);
   }
 
-  // Gives `planes` a row for each tile from `begin` to `end`.
-  void transform_sources(const float* data, int64_t begin, int64_t end, const Planes& planes) const {
+  // Gives `planes` a row for each tile from `begin` to `end`, with `channels` channels from the one at `data` on.
+  void transform_sources(const float* data, int64_t channels, int64_t begin, int64_t end, const Planes& planes) const {
     Spatial before = plan_.sliding.padding;
     if (plan_.transposed) before = {0, 2 - before[1], 2 - before[2]};
     const int64_t stride = planes.stride;
     for (int64_t tile = begin; tile < end; ++tile) {
       const auto pixels = square<4>(tile, plan_.source, before, data, zeros());
       float* const row = planes[0] + (tile - begin) * source_row();
-      for_each_vector(plan_.source.channels, [&](int64_t channel, int64_t lanes) {
+      for_each_vector(channels, [&](int64_t channel, int64_t lanes) {
         transform<4>(
             kFromInputs, [&](int i) { return load_lanes(pixels[i] + channel, lanes); },
             [&](int point, Floats value) { store(row + point * stride + channel, value); });
@@ -118,15 +118,14 @@ int64_t transformed_at(const ConvolutionPlan& plan, const Panel& panel, int poin
 
 // Calls `visit(tap_at, point_at)` for each vector of filters, with where it lies when packed and when transformed.
 void for_each_filter_vector(Threads threads, const ConvolutionPlan& plan, const auto& visit) {
-  threads.parallel_for(std::ssize(plan.panels), plan.depth * kTileColumns * kPoints, [&](int64_t begin, int64_t end) {
+  threads.parallel_for(std::ssize(plan.panels) * plan.depth, kTileColumns * kPoints, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      const Panel panel = plan.panels[index];
-      const int64_t first = transformed_at(plan, panel, 0), point_stride = panel.width * plan.depth;
-      for (int64_t channel = 0; channel < plan.depth; ++channel) {
-        for (int64_t column = 0; column < panel.width; column += kLanes) {
-          visit([&](int tap) { return panel.start + plan.row_of(channel, tap) * panel.width + column; },
-                [&](int point) { return first + point * point_stride + channel * panel.width + column; });
-        }
+      const Panel panel = plan.panels[index / plan.depth];
+      const int64_t channel = index % plan.depth, point_stride = panel.width * plan.depth;
+      const int64_t first = transformed_at(plan, panel, 0) + channel * panel.width;
+      for (int64_t column = 0; column < panel.width; column += kLanes) {
+        visit([&](int tap) { return panel.start + plan.row_of(channel, tap) * panel.width + column; },
+              [&](int point) { return first + point * point_stride + column; });
       }
     }
   });
@@ -165,7 +164,7 @@ void input_gradient(Threads threads, const ConvolutionPlan& plan, const float* g
     const Scratch<std::array<float*, 4>> targets(kMostTiles);
     for (int64_t tile = begin; tile < end; ++tile)
       targets[tile - begin] = tiles.targets(tile, result, discarded.data());
-    tiles.transform_sources(gradient, begin, end, sources);
+    tiles.transform_sources(gradient, plan.depth, begin, end, sources);
 
     for (const Panel& panel : plan.share_of_panels(parts, task % parts)) {
       for (int point = 0; point < kPoints; ++point) {
@@ -199,7 +198,12 @@ void filter_gradient(Threads threads, const ConvolutionPlan& plan, const float* 
   const int64_t count = transformed_count(plan), copies = copies_of_sums(plan.target.pixels(), count);
   const int64_t parts = std::min<int64_t>(std::ssize(plan.panels), ceil_div(wanted_tasks(threads), 2 * copies));
   const Scratch<float> sums(copies * count);
-  threads.for_each(copies * parts, [&](int64_t task) {
+  // Where those tasks are too few, they split the source channels as well.
+  const int64_t slices = std::min(ceil_div(threads.count(), copies * parts), ceil_div(plan.depth, kLanes));
+  threads.for_each(copies * parts * slices, [&](int64_t index) {
+    const int64_t task = index / slices;
+    const auto [first_channel, last_channel] = share(plan.depth, slices, index % slices, kLanes);
+    const int64_t channels = last_channel - first_channel;
     const auto [first_tile, last_tile] = share(tiles.count(), copies, task / parts);
     const int64_t blocks = ceil_div(last_tile - first_tile, kMostTiles);
     const Planes sources(kMostTiles * tiles.source_row()), gradients(kMostTiles * kTileColumns);
@@ -207,7 +211,7 @@ void filter_gradient(Threads threads, const ConvolutionPlan& plan, const float* 
     for (int64_t block = 0; block < blocks; ++block) {
       const auto [begin, end] = share(last_tile - first_tile, blocks, block);
       for (int64_t i = begin; i < end; ++i) targets[i - begin] = tiles.targets(first_tile + i, gradient, tiles.zeros());
-      tiles.transform_sources(x, first_tile + begin, first_tile + end, sources);
+      tiles.transform_sources(x + first_channel, channels, first_tile + begin, first_tile + end, sources);
 
       for (const Panel& panel : plan.share_of_panels(parts, task % parts)) {
         const int64_t stride = gradients.stride, first = panel.target_channel;
@@ -222,8 +226,9 @@ void filter_gradient(Threads threads, const ConvolutionPlan& plan, const float* 
         }
         const EvenOffsets sum_rows(plan.depth, panel.width);
         for (int point = 0; point < kPoints; ++point) {
-          float* const sum = &sums[task / parts * count + transformed_at(plan, panel, point)];
-          multiply({{plan.depth, panel.width, end - begin},
+          float* const sum =
+              &sums[task / parts * count + transformed_at(plan, panel, point)] + first_channel * panel.width;
+          multiply({{channels, panel.width, end - begin},
                     sources[point],
                     rows.data(),
                     steps.data(),

@@ -227,7 +227,7 @@ struct FusedRows {
       : program(attributes.get<std::string>("program"), attributes.get<std::vector<float>>("constants", {})) {}
 
   void operator()(Threads threads, Tensor<int64_t> sizes, Inputs inputs, Outputs outputs) const {
-    const RowCall call(program, sizes, inputs, outputs);
+    const RowCall call(program, sizes, inputs, outputs, threads.count());
     if (call.rows == 0) {  // Then only column sums have any elements.
       for (const auto [data, count] : call.outputs) std::fill_n(static_cast<float*>(data), count, 0.0f);
       return;

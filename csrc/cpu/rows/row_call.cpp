@@ -10,13 +10,15 @@ namespace {
 
 constexpr int64_t kTileElements = 2048;  // Four registers fit in 32 KB. Half and twice this both measured slower.
 constexpr int64_t kTaskElements = 16 * kTileElements;
+constexpr int64_t kSmallTaskElements = 4 * kTileElements, kFewThreads = 8;
 constexpr int64_t kMostRowBlocks = 64;  // Each block of rows keeps its own column sums until the end.
 constexpr int64_t kFewestRowsToSum = 16;
 constexpr int64_t kFloatsPerLine = 16;
 
 }  // namespace
 
-RowCall::RowCall(const RowProgram& program, const Tensor<int64_t>& sizes, const Inputs& tensors, const Outputs& results)
+RowCall::RowCall(const RowProgram& program, const Tensor<int64_t>& sizes, const Inputs& tensors, const Outputs& results,
+                 int64_t threads)
     : program(program), sizes(sizes.data), size_count_(sizes.count()) {
   require(std::ssize(tensors) == program.tensors && std::ssize(results) == program.outputs,
           "a row program does not match the inputs and outputs of its node");
@@ -35,7 +37,7 @@ RowCall::RowCall(const RowProgram& program, const Tensor<int64_t>& sizes, const 
 
   const bool columns_alike = treats_columns_alike();
   if (columns_alike) choose_width();
-  cut(columns_alike);
+  cut(columns_alike, threads);
   if (tile.count() <= kTaskElements) find_streams();  // Longer rows would leave the cache before their turn.
 }
 
@@ -133,7 +135,7 @@ void RowCall::choose_width() {
   width = chosen;
 }
 
-void RowCall::cut(bool across_rows) {
+void RowCall::cut(bool across_rows, int64_t threads) {
   const bool sums_columns = std::ranges::any_of(
       program.instructions, [](const Instruction& instruction) { return instruction.opcode == Opcode::kColumnSum; });
   tile.rows = std::clamp<int64_t>(kTileElements / width, 1, rows);
@@ -146,8 +148,11 @@ void RowCall::cut(bool across_rows) {
   });
   if (transposes && width <= kTaskElements) tile = {std::min(rows, round_up(tile.rows, kFloatsPerLine)), width};
 
-  task.columns = std::min(width, tile.columns * (kTaskElements / kTileElements));
-  task.rows = std::max(ceil_div(kTaskElements, task.columns), ceil_div(rows, kMostRowBlocks));
+  // Only the order of a column sum depends on the tasks, so any other program has smaller ones for more threads.
+  const bool is_finer = !sums_columns && threads > kFewThreads;
+  const int64_t elements = is_finer ? kSmallTaskElements : kTaskElements;
+  task.columns = std::min(width, tile.columns * (elements / kTileElements));
+  task.rows = std::max(ceil_div(elements, task.columns), ceil_div(rows, is_finer ? 8 * threads : kMostRowBlocks));
   if (sums_columns) task.rows = std::max(task.rows, kFewestRowsToSum);
   task.rows = round_up(task.rows, tile.rows);
 }

@@ -12,7 +12,8 @@ namespace ort_strategy {
 
 struct RowCall {
   // Checks every shape against the program, and allocates the outputs.
-  RowCall(const RowProgram& program, const Tensor<int64_t>& sizes, const Inputs& tensors, const Outputs& results);
+  RowCall(const RowProgram& program, const Tensor<int64_t>& sizes, const Inputs& tensors, const Outputs& results,
+          int64_t threads);
 
   struct Result {
     void* data;
@@ -28,7 +29,7 @@ struct RowCall {
   std::vector<int64_t> widths;  // Of each instruction's value.
   int64_t width = 1;            // The greatest of them.
 
-  // The cuts depend on shapes alone, so sums come out the same on any number of threads.
+  // Sums come out the same on any number of threads.
   TileSize tile, task;
 
   // The tensors to fetch ahead, and the number of instructions that take long enough to hide it.
@@ -43,7 +44,7 @@ struct RowCall {
   int64_t checked_width(const Instruction& instruction, const Tensor<void>* tensors, const Outputs& results);
   bool treats_columns_alike() const;
   void choose_width();
-  void cut(bool across_rows);
+  void cut(bool across_rows, int64_t threads);
   void find_streams();
 
   int64_t size_count_;

@@ -93,6 +93,10 @@ template <int kArity, typename Function, typename... Typed>
 inline void copy_tile(const Tile& tile, float* result, int64_t row_stride, TileSize size) {
   const auto identity = [](Floats x) { return x; };
   if (row_stride == size.columns) return map_tiles<1>(identity, &tile, result, size);
+  if (size.columns == 1) {  // As in interleaving.
+    for (int64_t row = 0; row < size.rows; ++row) result[row * row_stride] = *tile.row(row);
+    return;
+  }
   for (int64_t row = 0; row < size.rows; ++row) {
     const Tile one_row{tile.row(row), 0, tile.repeats};
     map_tiles<1>(identity, &one_row, result + row * row_stride, {1, size.columns});

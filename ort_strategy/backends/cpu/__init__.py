@@ -15,6 +15,7 @@ from ort_strategy.backends.cpu import (
     projected_loss,
     recomputed_images,
     recurrent,
+    stock,
 )
 from ort_strategy.backends.cpu.bfloat16 import Bfloat16, cast_weights_again
 from ort_strategy.backends.cpu.images import save_float32_images, save_images
@@ -30,7 +31,7 @@ from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.passes.halves import save_halves
 from ort_strategy.torch_compat.operators import has_tag, is_view
 
-__all__ = ["Bfloat16", "CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling"]
+__all__ = ["Bfloat16", "CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling", "stock"]
 
 aten = torch.ops.aten
 

@@ -139,7 +139,8 @@ def _expm1(w: Writer, node: Node, x: Value) -> Value:
 @_rule(Prim.SUM)
 def _sum(w: Writer, node: Node, x: Value) -> Value:
     dtype = node.output.type.dtype
-    if not dtype.is_floating_point:
+    counts = (terms := node.args[0].node) is not None and terms.op is Prim.CAST and terms.args[0].dtype == torch.bool
+    if not dtype.is_floating_point and not counts:
         return w.cast(_exact_sum(w, node, w.cast(x, torch.int64)), dtype)
     # ReduceSum adds in one running total, which drifts by percents over millions of float32 terms.
     return w.cast(w.op("ReduceSum", w.cast(x, torch.float64), w.sizes(node.kwargs["dims"])), dtype)

@@ -19,10 +19,11 @@ DTYPES = [torch.bfloat16, None, torch.float16]
 
 
 def cases():
-    """By default each model runs once, in one dtype or another."""
-    for position, name in enumerate(workloads.WORKLOADS):
+    """Without a GPU, one model of each kind runs by default."""
+    quick = {"mlp": torch.bfloat16, "gpt2": torch.bfloat16, "resnet": None}
+    for name in workloads.WORKLOADS:
         for dtype in DTYPES:
-            is_default = HAS_GPU or dtype is DTYPES[position % 2]
+            is_default = HAS_GPU or (name, dtype) in quick.items()
             yield pytest.param(name, dtype, id=f"{name}-{dtype}", marks=[] if is_default else pytest.mark.slow)
 
 

@@ -77,7 +77,7 @@ def test_more_keys_than_one_block_of_a_product(library):
 
 
 @pytest.mark.parametrize("p", [0.25, 1.0])
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 3, 64])
 def test_backward_draws_the_dropout_mask_of_forward(library, p, threads):
     gradient, query, key, value = operands(2, 2, 1, 61, 37, 5, 37)
     gradient[:, :, ::3] = 0

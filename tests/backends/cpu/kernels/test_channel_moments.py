@@ -16,7 +16,7 @@ def test_moments_far_from_zero(library, shape):
     variance, mean = torch.var_mean(x.double(), 0, correction=0)
     expected = [mean.float(), (variance + 1e-5).rsqrt().float(), variance.float()]
     torch.testing.assert_close(moments(library, x), expected, rtol=1e-6, atol=0)
-    assert all(map(torch.equal, moments(library, x), moments(library, x, threads=1)))
+    assert all(map(torch.equal, moments(library, x, threads=64), moments(library, x, threads=1)))
 
 
 def test_a_nan_stays_in_its_channel(library):

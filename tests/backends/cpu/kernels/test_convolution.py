@@ -94,7 +94,7 @@ def test_random_geometries(library):
 def test_threads_do_not_change_a_bit(library, case):
     arguments, settings = CASES[case]
     parts = problem(*arguments, **settings)
-    assert all(map(torch.equal, run_all(library, *parts, threads=1), run_all(library, *parts, threads=3)))
+    assert all(map(torch.equal, run_all(library, *parts, threads=1), run_all(library, *parts, threads=64)))
 
 
 @pytest.mark.parametrize("case", ["stem", "three by three", "depthwise", "grouped"])

@@ -184,3 +184,9 @@ def test_a_maximum_keeps_a_nan_from_any_column(library):
 def test_a_bad_program_or_shape_is_an_error(library, program, sizes, message):
     with pytest.raises(Exception, match=message):
         run(library, program, sizes, [torch.ones(2, 3)])
+
+
+@pytest.mark.parametrize("shape", [(1031, 131), (3, 40009)])
+def test_many_threads_cover_every_element(library, shape):
+    x = torch.randn(shape)
+    assert torch.equal(run(library, "load; neg %0; store %1 0 1", shape, [x], threads=64)[0], -x)

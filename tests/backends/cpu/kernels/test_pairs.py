@@ -49,7 +49,7 @@ def test_an_infinity_stays_in_its_row_and_threads_change_no_bit(library):
     a[7, -1] = torch.inf
     result = product(library, a, b)
     assert result.isinf().all(1).nonzero().tolist() == [[7]] and not result.isnan().any()
-    assert torch.equal(result, product(library, a, b, threads=1))
+    assert torch.equal(result, product(library, a, b, threads=64))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -63,7 +63,7 @@ def test_rows_and_depths_marked_as_zero_are_not_read(library, layout, share):
 def test_threads_do_not_change_a_bit(library):
     a, b = torch.randn(3, 97, 503), torch.randn(3, 503, 131)
     alone = product(library, a, b, threads=1)
-    assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 3, 7))
+    assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 3, 7, 64))
 
 
 @pytest.mark.parametrize("left", LAYOUTS)
@@ -103,7 +103,7 @@ def test_every_width_of_a_sparse_tile_and_any_number_of_threads(library):
         b = torch.randn(530, width)
         alone = product(library, a, b, threads=1)
         assert_matches(alone, a.double() @ b.double())
-        assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 3, 7))
+        assert all(torch.equal(product(library, a, b, threads=threads), alone) for threads in (2, 3, 7, 64))
 
 
 def test_a_sparse_operand_takes_the_kernel_that_sums_in_shorter_blocks(library):
