@@ -32,26 +32,28 @@ def _operands() -> dict[str, Tensor]:
 
 # One of each form that is not plain float32 arithmetic, which is all one kernel.
 EXPRESSIONS = """
-F.gelu(x) | F.mish(x) | F.softplus(x) | F.glu(x) | F.prelu(x, vector) | x.pow(y) | x.atan() | x.tan() | x.asin() | x.sinh()
-x.round() | x.remainder(y) | x.fmod(y) | x.lerp(y, 0.3) | x.clamp(0.2, 0.8) | x.masked_fill(mask, 0) | torch.atan2(x, y)
-x.softmax(0) | x.log_softmax(1) | x.logsumexp(1) | F.layer_norm(x, [512], vector) | F.normalize(x) | x.std(0)
-x.sum(0) | x.amax(0) | x.max(1)[0] | x.argmax(1) | x.argmin(0) | x.prod(1) | x.cumsum(1) | x.cumsum(0) | mask.any(0)
-F.cross_entropy(x, labels) | F.nll_loss(x, labels) | F.binary_cross_entropy(x, y.detach()) | F.huber_loss(x, y)
-F.kl_div(x, y, reduction='sum') | F.one_hot(labels, 512) | F.embedding(rows, nodes) | nodes[rows] | x[:, labels[:256]]
-x[rows[:8192], labels] | x.index_select(1, labels[:256]) | x.gather(1, columns) | x.scatter(1, columns, 0.0) | x.take(rows)
-x.scatter_add(1, columns, nodes) | nodes.index_add(0, rows, edges) | nodes.index_put((rows,), edges, accumulate=True)
-nodes.scatter_add(0, rows[:, None].expand(-1, 64), edges) | nodes.gather(0, rows[:, None].expand(-1, 64))
-nodes.scatter_reduce(0, rows[:, None].expand(-1, 64), edges, 'amax') | x.index_fill(1, labels[:64], 0.0)
-nodes.scatter_reduce(0, rows[:, None].expand(-1, 64), edges, 'mean') | x.scatter_reduce(1, columns, nodes, 'amax')
-x.T.contiguous() | torch.cat([x, y]) | torch.cat([x, y], 1) | torch.stack([x, y], -1) | x.flip(1) | x.roll(3, 1) | x.tril()
-x.repeat(2, 2) | x.repeat_interleave(2, 1) | x[:, ::2].clone() | x.unfold(1, 8, 4).clone() | stack.diagonal(0, 1, 2).clone()
-F.pad(image, [1] * 4) | F.pad(image, [1] * 4, 'reflect') | F.pad(image, [1] * 4, 'replicate') | F.pixel_shuffle(image, 2)
+F.gelu(x) | F.mish(x) | F.softplus(x) | F.glu(x) | F.prelu(x, vector) | x.pow(y) | x.atan() | x.tan() | x.asin()
+x.sinh() | x.round() | x.remainder(y) | x.fmod(y) | x.lerp(y, 0.3) | x.clamp(0.2, 0.8) | x.masked_fill(mask, 0)
+torch.atan2(x, y) | x.softmax(0) | x.log_softmax(1) | x.logsumexp(1) | F.layer_norm(x, [512], vector) | F.normalize(x)
+x.std(0) | x.sum(0) | x.amax(0) | x.max(1)[0] | x.argmax(1) | x.argmin(0) | x.prod(1) | x.cumsum(1) | x.cumsum(0)
+mask.any(0) | F.cross_entropy(x, labels) | F.nll_loss(x, labels) | F.binary_cross_entropy(x, y.detach())
+F.huber_loss(x, y) | F.kl_div(x, y, reduction='sum') | F.one_hot(labels, 512) | F.embedding(rows, nodes) | nodes[rows]
+x[:, labels[:256]] | x[rows[:8192], labels] | x.index_select(1, labels[:256]) | x.gather(1, columns)
+x.scatter(1, columns, 0.0) | x.take(rows) | x.scatter_add(1, columns, nodes) | nodes.index_add(0, rows, edges)
+nodes.index_put((rows,), edges, accumulate=True) | nodes.scatter_add(0, rows[:, None].expand(-1, 64), edges)
+nodes.gather(0, rows[:, None].expand(-1, 64)) | nodes.scatter_reduce(0, rows[:, None].expand(-1, 64), edges, 'amax')
+x.index_fill(1, labels[:64], 0.0) | nodes.scatter_reduce(0, rows[:, None].expand(-1, 64), edges, 'mean')
+x.scatter_reduce(1, columns, nodes, 'amax') | x.T.contiguous() | torch.cat([x, y]) | torch.cat([x, y], 1)
+torch.stack([x, y], -1) | x.flip(1) | x.roll(3, 1) | x.tril() | x.repeat(2, 2) | x.repeat_interleave(2, 1)
+x[:, ::2].clone() | x.unfold(1, 8, 4).clone() | stack.diagonal(0, 1, 2).clone() | F.pad(image, [1] * 4)
+F.pad(image, [1] * 4, 'reflect') | F.pad(image, [1] * 4, 'replicate') | F.pixel_shuffle(image, 2)
 F.interpolate(image, scale_factor=2) | F.interpolate(image, scale_factor=2, mode='bilinear') | F.unfold(image, 3)
 F.interpolate(image, scale_factor=2, mode='bicubic') | F.interpolate(volume, scale_factor=2, mode='trilinear')
 F.max_pool2d(image, 3, 2) | F.avg_pool2d(image, 2) | F.adaptive_avg_pool2d(image, 7) | F.max_pool3d(volume, 2)
 F.group_norm(image, 8) | F.instance_norm(image) | F.batch_norm(image, None, None, training=True) | F.dropout(x)
-x @ y[:512] | x @ vector | stack @ stack | torch.outer(vector, vector) | double @ double[:512] | double.exp() | double.softmax(1)
-double.sum(0) | numbers + numbers | numbers // 7 | numbers % 7 | numbers.sum(1) | numbers.cumsum(1) | numbers.eq(3)
+x @ y[:512] | x @ vector | stack @ stack | torch.outer(vector, vector) | double @ double[:512] | double.exp()
+double.softmax(1) | double.sum(0) | numbers + numbers | numbers // 7 | numbers % 7 | numbers.sum(1)
+numbers.cumsum(1) | numbers.eq(3)
 """
 
 

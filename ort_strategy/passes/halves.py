@@ -17,7 +17,8 @@ def save_halves(graph: Graph) -> None:
     widened: set[Value] = set()
     for node in graph.nodes:
         is_widened = widens(node, HALF_DTYPES) or (node.op is aten.clone.default and root_of(node.args[0]) in widened)
-        if is_widened and not node.origin.backward and node.output not in returned:
+        # An input may be changed before backward, which eager's copy would not show.
+        if is_widened and root_of(node.args[0]).node and not node.origin.backward and node.output not in returned:
             node.origin = replace(node.origin, checkpointed=True)
             widened.add(node.output)
 

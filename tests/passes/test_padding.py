@@ -101,6 +101,16 @@ def test_a_root_mean_square_keeps_a_skipped_row_finite_only_with_its_epsilon(tmp
 
     assert skipping_products(rms(1e-6), tmp_path / "with") == 3
     assert skipping_products(rms(0), tmp_path / "without") == 1
+    assert skipping_products(rms(1e-30), tmp_path / "tiny") == 1
+
+
+def test_the_slope_at_a_skipped_row_does_not_overflow_float16():
+    model = Encoder(first, lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).half()
+    nn.init.zeros_(model.mix.bias)
+    (x, mask), wrapped = batch(3, 7), ORTModule(copy.deepcopy(model), {"strict": True})
+    outcomes = (results_and_gradients(each, (x.half(), mask)) for each in (wrapped, model))
+    torch.testing.assert_close(*outcomes, rtol=2e-2, atol=2e-2)
+    assert report(wrapped).ort_calls
 
 
 def test_a_custom_backward_sees_every_position(tmp_path):

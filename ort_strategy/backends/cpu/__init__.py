@@ -17,7 +17,7 @@ from ort_strategy.backends.cpu import (
     recurrent,
     stock,
 )
-from ort_strategy.backends.cpu.bfloat16 import Bfloat16, cast_weights_again
+from ort_strategy.backends.cpu.bfloat16 import Bfloat16
 from ort_strategy.backends.cpu.images import save_float32_images, save_images
 from ort_strategy.backends.cpu.products import skip_padding, use_native_products
 from ort_strategy.backends.cpu.rows import fuse_rows, store_halves
@@ -47,11 +47,7 @@ _TUNED = Passes(
     backward=_PORTABLE.backward,
     lowered=[use_native_products, *_PORTABLE.lowered],
 )
-_TUNED_FOR = {
-    Bfloat16.FLOAT32: _TUNED,
-    Bfloat16.NATIVE: replace(_TUNED, joint=[*_TUNED.joint, cast_weights_again]),
-    Bfloat16.TORCH: replace(_TUNED, partitioned=[save_float32_images]),
-}
+_WITH_TORCHS_HALVES = replace(_TUNED, partitioned=[save_float32_images])
 _TUNED_SYMBOLICS = native | tuned
 
 
@@ -78,7 +74,9 @@ class CpuBackend(OnnxBackend):
 
     @property
     def passes(self) -> Passes:
-        return _TUNED_FOR[self.bfloat16] if self._is_tuned else _PORTABLE
+        if not self._is_tuned:
+            return _PORTABLE
+        return _WITH_TORCHS_HALVES if self.bfloat16 is Bfloat16.TORCH else _TUNED
 
     def calls_in_session(self, node: Node) -> bool:
         """The Aten kernel lends torch the session's memory, and copies the results into it."""

@@ -1,19 +1,15 @@
 """How this CPU multiplies bfloat16, and the operands of the kernels that do."""
 
 import enum
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ort_strategy import words
-from ort_strategy.ir import VIEWS, Graph, Prim, layout_of, values_in
-from ort_strategy.ir.layout import root_of
+from ort_strategy.ir import VIEWS, Prim, layout_of
 from ort_strategy.ir.operators import POINTWISE
 from ort_strategy.ops import Tensor
 from ort_strategy.runtime.native import KernelLibrary, bfloat16_level
-
-aten = torch.ops.aten
 
 _VARIABLE = "ORT_STRATEGY_BFLOAT16"
 
@@ -56,16 +52,8 @@ def as_stored(x: Tensor) -> Tensor:
         return x.g.primitive(x.op, [source], source.dtype, x.shape, **x.node.kwargs)
     if x.node and x.op is Prim.ROUND and x.node.kwargs["to"] == torch.bfloat16:
         unrounded: Tensor = x.node.args[0]
-        if layout_of(unrounded).base.op not in POINTWISE and layout_of(unrounded).is_contiguous:
+        layout = layout_of(unrounded)
+        # Backward gets a narrow copy of an input in any case, since the input may change before then.
+        if layout.base.node and layout.base.op not in POINTWISE and layout.is_contiguous:
             return unrounded
     return x.to(torch.bfloat16)
-
-
-def cast_weights_again(graph: Graph) -> None:
-    """On a joint graph: backward's products round a weight as they read it, so autocast's copy is never made."""
-    returned = set(map(root_of, values_in(graph.outputs)))
-    for node in graph.nodes:
-        if node.op is aten._to_copy.default and not node.origin.backward and node.output not in returned:
-            before, after = node.args[0], node.output
-            if not root_of(before).node and (before.type.dtype, after.type.dtype) == (torch.float32, torch.bfloat16):
-                node.origin = replace(node.origin, checkpointed=True)

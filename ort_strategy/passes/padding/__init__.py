@@ -21,6 +21,7 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default}
 _RESHAPES = {"view", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach", "clone", "_to_copy"}
 _FINITE = {"add", "sub", "rsub", "mul", "neg", "where", "expand", "tanh", "sigmoid", "erf", "gelu", "silu", "relu"}
+_LEAST_EPSILON = 1e-20  # The slope of a root there still fits float32.
 _ALONG_ONE_DIMENSION = {"slice": 1, "split": 2, "split_with_sizes": 2, "cat": 1}
 """With the position of that dimension among the arguments."""
 
@@ -158,11 +159,13 @@ def _before_broadcast(x: Value) -> Value:
 
 def _keeps_finite(node: Node) -> bool:
     """Whether it is pointwise, and has a finite value and slope whatever the operands that can be skipped."""
+    # The slope of a root at epsilon overflows float16.
+    has_range = all(x.type.dtype != torch.float16 for x in node.inputs)
     match _name(node):
         case "div":
-            return _is_positive(node.args[1])
+            return _is_positive(node.args[1]) and (has_range or not isinstance(node.args[1], Value))
         case "sqrt" | "rsqrt":
-            return _is_positive(node.args[0])
+            return _is_positive(node.args[0]) and has_range
         case "pow":
             return node.op is aten.pow.Tensor_Scalar and node.args[1] in (2, 3)
     return _name(node) in _FINITE
@@ -171,7 +174,7 @@ def _keeps_finite(node: Node) -> bool:
 def _is_positive(x: object) -> bool:
     """Such as the mean square of a row, plus epsilon."""
     if not isinstance(x, Value):
-        return isinstance(x, int | float) and x > 0
+        return isinstance(x, int | float) and x >= _LEAST_EPSILON
     if x.node and _name(x.node) == "add" and x.node.kwargs.get("alpha", 1) == 1:
         return _is_square(x.node.args[0]) and _is_positive(x.node.args[1])
     return x.node is not None and _name(x.node) == "sqrt" and _is_positive(x.node.args[0])

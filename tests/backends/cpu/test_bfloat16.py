@@ -90,3 +90,25 @@ def test_an_unknown_choice_is_refused(monkeypatch):
     monkeypatch.setenv("ORT_STRATEGY_BFLOAT16", "amx")
     with pytest.raises(ValueError, match="Choose from float32, native, torch"):
         Bfloat16.chosen_for(kernel_library())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_what_eager_copies_may_change_before_backward(kernels, dtype):
+    class Gain(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.float().square() if x.dtype == torch.bfloat16 else x)
+
+    def outcome(module):
+        source = torch.linspace(-1, 1, 24, dtype=dtype).view(3, 8).requires_grad_()
+        x = source * 1
+        with torch.autocast("cpu", torch.bfloat16):
+            y = module(x)
+        with torch.no_grad():
+            x.zero_()
+            module.weight.mul_(2)
+        return torch.autograd.grad(y.sum(), [source, module.weight])
+
+    model = Gain(8, 4)
+    wrapped = ORTModule(copy.deepcopy(model), {"strict": True})
+    torch.testing.assert_close(outcome(wrapped), outcome(model), rtol=1e-2, atol=1e-2)
+    assert report(wrapped).ort_calls
