@@ -17,12 +17,12 @@ Parts = dict[str, str]
 
 
 def float32_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
-    rate, rivals = whole_steps.best_rate(bfloat16=False), [EAGER_FUSED, INDUCTOR, ORT]
+    rate, rivals = whole_steps.best_rate(bfloat16=False), [EAGER_FUSED, ORT]
     races = {name: whole_steps.race(name, [EAGER, *rivals, ORT_ALONE]) for name in names}
     errors = [f"{check.error:.0e}" for _, check in races.values()]
     scaling = [f"{statistics.median(r[ORT].speed_ratios(r[ORT_ALONE])):.2f}" for r, _ in races.values()]
     rows = [["ORT, all threads ÷ one", *scaling, ""], ["ORT's gradient error", *errors, ""]]
-    rows += [[f"{c.name}, start-up", *(_seconds(r[c].cold_seconds) for r, _ in races.values()), ""] for c in rivals[1:]]
+    rows.append(["ORT's start-up", *(_seconds(r[ORT].cold_seconds) for r, _ in races.values()), ""])
     return {"float32 steps": _steps_table(races, rivals, rate, rows)}
 
 
@@ -31,6 +31,16 @@ def bfloat16_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     races = {name: whole_steps.race(name, [EAGER, *rivals], bfloat16=True) for name in names}
     errors = [f"{check.error / check.eagers_error:.2f}" for _, check in races.values()]
     return {"bfloat16 steps": _steps_table(races, rivals, rate, [["ORT's gradient error ÷ eager's", *errors, ""]])}
+
+
+def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
+    """Apart from the others, since its compilation takes longer than all of their rounds."""
+    races = {name: whole_steps.race(name, [EAGER, INDUCTOR])[0] for name in names}
+    rows = [
+        ["speed ÷ eager", *(_speed(r, INDUCTOR) for r in races.values())],
+        ["start-up", *(_seconds(r[INDUCTOR].cold_seconds) for r in races.values())],
+    ]
+    return {"inductor steps": f"{_table(['Inductor', *(f'`{name}`' for name in races)], rows)}\n\n{page.machine()}"}
 
 
 def _steps_table(
@@ -136,6 +146,7 @@ SECTIONS = {
     for section in (
         float32_steps,
         bfloat16_steps,
+        inductor_steps,
         workloads,
         others,
         sizes,

@@ -32,14 +32,14 @@ class Check:
     operations: float
 
 
-def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> tuple[Results, Check]:
+def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> tuple[Results, Any]:
+    """With the `Check` of ORT, if that is among the contenders."""
     with ExitStack() as stack:
         caches = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in contenders]
         processes = dict(zip(contenders, map(stack.enter_context, map(worker.fresh_process, caches)), strict=True))
         results = {each: Result(process(_start, name, each, bfloat16)) for each, process in processes.items()}
         take_turns(processes, results, ROUNDS)
-        check: Check = processes[ORT](_check)
-    return results, check
+        return results, processes[ORT](_check) if ORT in processes else None
 
 
 def best_rate(bfloat16: bool) -> float:

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 from ort_strategy import Options
+from ort_strategy.backends.cpu.stock import QUICKER_IN_TORCH
 from ort_strategy.compiler.graph import compile_graph
 from ort_strategy.debug import DebugOptions
 from ort_strategy.diagnostics.statistics import PROCESS, Export
@@ -51,7 +52,8 @@ def on_ort(function, *inputs, **how):
     """The `outcome` of a function that runs in sessions, with nothing falling back."""
     compiled, calls = Compiled(function, inputs, **how), PROCESS.ort_calls
     result = outcome(compiled, inputs)
-    assert PROCESS.ort_calls > calls
+    # With the native kernels, a few operators are torch's on purpose. Their ONNX form is what the stock variant tests.
+    assert PROCESS.ort_calls > calls or {each.reason for each in compiled.export.fallbacks} == {QUICKER_IN_TORCH}
     assert compiled.fallbacks == []
     return result
 
