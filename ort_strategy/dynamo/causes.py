@@ -47,6 +47,11 @@ class Cause:
     def source(self) -> str:
         return _place(self.stack[-1]) if self.stack else ""
 
+    @property
+    def is_inner_size(self) -> bool:
+        """Whether what changed is a size after a tensor's first two."""
+        return re.search(r"size mismatch at index [2-9]", self.text) is not None
+
 
 FIRST_CALL = Cause("first call")
 GRAD_MODE = {True: Cause("first call with gradients"), False: Cause("first call without gradients")}

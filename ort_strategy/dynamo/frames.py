@@ -209,6 +209,7 @@ class FrameConverter:
         self._codes[id(code)] = code
         backend.region, backend.cause, backend.exports = region.name, cause.text, []
         backend.is_whole_call, backend.is_fragment = whole_call, not whole_call or is_inner_call.get()
+        resumed = code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
         known_breaks, start = len(graph_break_reasons), time.perf_counter()
         try:
             with (
@@ -220,7 +221,7 @@ class FrameConverter:
                     called_module(frame) if whole_call else None,
                     unbroken=whole_call,
                 ),
-                symbolic_sizes(scope, self._model.root, resumed=code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)),
+                symbolic_sizes(scope, self._model.root, resumed=resumed, resized=cause.is_inner_size),
             ):
                 result = self._trace(run_dynamo, scope if whole_call else {})
         except exc.BackendCompilerFailed as failure:

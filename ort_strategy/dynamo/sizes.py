@@ -21,8 +21,13 @@ _MAX_ITEMS = 256
 
 
 @contextlib.contextmanager
-def symbolic_sizes(frame_locals: Mapping[str, object], model: nn.Module | None, *, resumed: bool) -> Iterator[None]:
-    """While a frame is converted, mark the sizes of its inputs that are likely to change."""
+def symbolic_sizes(
+    frame_locals: Mapping[str, object], model: nn.Module | None, *, resumed: bool, resized: bool
+) -> Iterator[None]:
+    """While a frame is converted, mark the sizes of its inputs that are likely to change.
+
+    `resized` says that one side of an image has changed, so the others are likely to follow.
+    """
     tensors = tensors_of(frame_locals)
     weights = [] if model is None else [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
     features = {size for weight in weights for size in weight.shape}
@@ -31,6 +36,7 @@ def symbolic_sizes(frame_locals: Mapping[str, object], model: nn.Module | None, 
     for tensor in marked:
         # A float mask looks like features, but fixing its length would fix that of the tokens too.
         dims = _varying_dims(tensor, features) | {dim for dim, size in enumerate(tensor.shape) if size in lengths}
+        dims |= set(range(2, tensor.ndim)) if resized and tensor.ndim > 3 else set()
         setattr(tensor, SYMBOLIC_MARK, dims - set(getattr(tensor, "_dynamo_static_indices", ())))
     # After a graph break, sizes that were read before it arrive as plain integers.
     sizes = lengths | {tensor.shape[0] for tensor in tensors if tensor.ndim} if resumed else set()

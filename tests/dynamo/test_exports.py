@@ -428,3 +428,10 @@ def test_capture_leaves_dynamos_settings_alone():
     Pair(mlp()).check(x)
     assert torch._dynamo.config.get_config_copy() == before
     assert not vars(x)
+
+
+def test_once_one_side_of_an_image_has_changed_the_other_may_too():
+    pair = Pair(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh()))
+    for height, width in (9, 9), (9, 12), (11, 12), (14, 7):
+        pair.check(torch.randn(2, 3, height, width))
+    assert pair.report.exports == 2
