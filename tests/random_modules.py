@@ -41,7 +41,7 @@ h = h + float(numpy.random.rand())
 h = h + torch.randn_like(h)
 torch.rand(3)
 h = h + self.cached({i})
-h = -h if h.sum() > 0 else h
+h = -h if h[0, 0] > 0.1 else h
 h = h / (1 + h.abs().max().item())
 h = checkpoint(self.layers[{i}], h, use_reentrant=False)
 h = h + F.gelu(h).detach()
