@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from ort_strategy.runtime.native import bfloat16_level
+
 _VARIABLE = "ORT_STRATEGY_CACHE_DIR"
 
 
@@ -16,6 +18,13 @@ def _caches():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv(_VARIABLE, str(Path(folder, "shared")))
         yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _own_bfloat16_kernels(monkeypatch):
+    """Tests assert that ORT did the work, and a CPU with matrix units would leave it to torch. Some force that way."""
+    if bfloat16_level() == 2:
+        monkeypatch.setenv("ORT_STRATEGY_BFLOAT16", "native")
 
 
 @pytest.fixture(autouse=True)
