@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ort_strategy.ops.builder import Builder
-from ort_strategy.ops.registry import built_in
+from ort_strategy.ops.registry import built_in, specialisable
 from ort_strategy.ops.tensor import Tensor
 
 aten = torch.ops.aten
@@ -21,21 +21,26 @@ def amin(g: Builder, x: Tensor, dims: Sequence[int] = (), keepdim: bool = False)
     return x.min(dims or None)
 
 
-def _first_position(g: Builder, x: Tensor, extreme: Tensor, dim: int | None) -> Tensor:
+@specialisable
+def first_position(g: Builder, x: Tensor, extreme: Tensor, dim: int) -> Tensor:
     is_extreme = x.eq(extreme) | x.isnan() if x.dtype.is_floating_point else x.eq(extreme)
-    if dim is None or x.rank == 0:
-        is_extreme, dim = is_extreme.reshape([x.count()]), 0
     return g.op("ArgMax", is_extreme.to(torch.float32), axis=dim)
+
+
+def _with_position(g: Builder, x: Tensor, extreme: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:
+    if dim is None or x.rank == 0:
+        return extreme, first_position(g, x.reshape([x.count()]), extreme.reshape([1]), 0)
+    return extreme, first_position(g, x, extreme, dim)
 
 
 @built_in(aten.max.dim)
 def max_along(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return x.max(dim), _first_position(g, x, x.max(dim), dim)
+    return _with_position(g, x, x.max(dim), dim)
 
 
 @built_in(aten.min.dim)
 def min_along(g: Builder, x: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return x.min(dim), _first_position(g, x, x.min(dim), dim)
+    return _with_position(g, x, x.min(dim), dim)
 
 
 @built_in(aten.argmax.default)

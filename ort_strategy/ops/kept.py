@@ -42,6 +42,8 @@ KEPT_IN_TORCH: dict[str, list[Any]] = {
     "it hands a number to Python": [aten._local_scalar_dense.default],
     "torch does in one kernel what would take many operators and far more memory": [
         aten._grouped_mm.default,
+        aten.im2col.default,
+        aten.col2im.default,
         aten._embedding_bag.default,
         aten._embedding_bag_forward_only.default,
         aten._embedding_bag_backward.default,

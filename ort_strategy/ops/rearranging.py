@@ -1,5 +1,6 @@
 """Repeats, reversals, windows, diagonals and triangles."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -42,18 +43,19 @@ def roll(g: Builder, x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> 
     return x
 
 
-def _diagonal_numbers(g: Builder, x: Tensor) -> Tensor:
-    return iota(g, x.shape[-1]) - iota(g, x.shape[-2]).unsqueeze(-1)
+def _columns_and_diagonal(g: Builder, x: Tensor, diagonal: Size) -> tuple[Tensor, Tensor]:
+    """The number of each column, and the one in which the diagonal crosses each row."""
+    return iota(g, x.shape[-1]), (iota(g, x.shape[-2]) + diagonal).unsqueeze(-1)
 
 
 @built_in(aten.triu.default)
 def triu(g: Builder, x: Tensor, diagonal: Size) -> Tensor:
-    return g.where(_diagonal_numbers(g, x) >= diagonal, x, 0)
+    return g.where(operator.ge(*_columns_and_diagonal(g, x, diagonal)), x, 0)
 
 
 @built_in(aten.tril.default)
 def tril(g: Builder, x: Tensor, diagonal: Size) -> Tensor:
-    return g.where(_diagonal_numbers(g, x) <= diagonal, x, 0)
+    return g.where(operator.le(*_columns_and_diagonal(g, x, diagonal)), x, 0)
 
 
 def _flat_matrices(x: Tensor, offset: int, first: int, second: int) -> tuple[Tensor, list[int], Size, Size]:

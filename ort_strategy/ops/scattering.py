@@ -8,7 +8,7 @@ from ort_strategy.ir import Size, layout_of, numel
 from ort_strategy.ir.layout import channels_last
 from ort_strategy.ops.builder import Builder
 from ort_strategy.ops.checks import from_zero
-from ort_strategy.ops.indexing import MASK_DTYPES, Selection, take, whole_slices
+from ort_strategy.ops.indexing import MASK_DTYPES, Selection, from_either_end, take, whole_slices
 from ort_strategy.ops.registry import KeptInTorch, built_in, specialisable
 from ort_strategy.ops.rounding import floor_divide
 from ort_strategy.ops.tensor import Operand, Scalar, Tensor
@@ -35,6 +35,7 @@ def put_slices(g: Builder, x: Tensor, dim: int, positions: Tensor, slices: Tenso
     return _put(g, x, dim, positions.expand(shape), slices.expand(shape), reduction)
 
 
+@specialisable
 def sum_slices(g: Builder, terms: Tensor, dim: int, positions: Tensor, length: Size) -> Tensor:
     """The gradient of `take`: slice `i` of the result is the sum of the slices of `terms` whose position is `i`."""
     dim = terms.dim(dim)
@@ -72,6 +73,12 @@ def embedding_backward(
 def index_add(g: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar) -> Tensor:
     x, source = x.at_least_1d(), source.at_least_1d()
     return _add_slices(g, x, dim, from_zero(g, index, x.shape[dim]), source if alpha == 1 else source * alpha)
+
+
+@built_in(aten.put.default)
+def put(g: Builder, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    x, source = x.reshape([x.count()]), source.reshape([source.count()])
+    return (_add_slices if accumulate else put_slices)(g, x, 0, from_either_end(g, index, x.count()), source)
 
 
 @built_in(aten.index_copy.default)

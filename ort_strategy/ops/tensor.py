@@ -69,7 +69,7 @@ class Tensor(Value):
         """The number of elements that a reduction over `dims` combines."""
         return numel([self.shape[dim] for dim in self.dims(dims)])
 
-    def is_full_of(self, number: float) -> bool:
+    def is_full_of(self, number: Scalar) -> bool:
         """Whether every element is known now to be `number`."""
         base = layout_of(self).base
         return base.node is not None and base.op is Prim.SCALAR and base.node.kwargs["value"] == number

@@ -15,10 +15,12 @@ from ort_strategy.backends.cpu import (
     projected_loss,
     recomputed_images,
     recurrent,
+    resizing,
     stock,
 )
 from ort_strategy.backends.cpu.bfloat16 import Bfloat16
 from ort_strategy.backends.cpu.images import save_float32_images, save_images
+from ort_strategy.backends.cpu.lines import use_line_kernels
 from ort_strategy.backends.cpu.products import skip_padding, use_native_products
 from ort_strategy.backends.cpu.rows import fuse_rows, store_halves
 from ort_strategy.backends.cpu.symbolics import native, tuned
@@ -38,7 +40,7 @@ aten = torch.ops.aten
 _PORTABLE = Passes(
     joint=[projected_loss.drop_logits],
     backward=[projected_loss.fuse_logit_gradients],
-    lowered=[embeddings.fold_addends, embeddings.fold_gathers, store_halves, fuse_rows],
+    lowered=[embeddings.fold_addends, embeddings.fold_gathers, use_line_kernels, store_halves, fuse_rows],
 )
 _TUNED = Passes(
     joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_norms, save_halves],
@@ -65,6 +67,7 @@ class CpuBackend(OnnxBackend):
             aten.cross_entropy_loss.default: cross_entropy,
             aten.scaled_dot_product_attention.default: attention.attention,
             **recurrent.SUBSTITUTES,
+            **resizing.SUBSTITUTES,
             **super().substitutes,
         }
 

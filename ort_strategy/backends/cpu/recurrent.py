@@ -65,7 +65,9 @@ def _layers(
             terms = F.linear(rows.to(precision), input_weight.to(precision), input_bias).float()
             initial = torch.stack([part[index] for part in states]).float()
             settings = {"cell": cell, "reverse": bool(direction), "bfloat16": in_bfloat16}
-            output, final = _Recurrence.apply(settings, precision, terms, initial, weight.float(), bias, batch_sizes)
+            # Autocast saves a rounded copy, which a later change to the weight does not reach.
+            weight = weight.to(precision).float()
+            output, final = _Recurrence.apply(settings, precision, terms, initial, weight, bias, batch_sizes)
             outputs.append(output)
             finals.append(final)
         rows = torch.cat(outputs, 1) if bidirectional else outputs[0]

@@ -94,3 +94,15 @@ def test_batch_sizes_that_do_not_fit_the_data_are_an_error():
     module = running_on_ort(lambda sizes: layer(PackedSequence(data, sizes), state)[1], torch.tensor([3, 2]))
     with pytest.raises(RuntimeError):
         module(torch.tensor([3, 3]))
+
+
+def test_under_autocast_backward_does_not_see_a_later_change_to_a_weight():
+    pair, x = Pair(nn.GRU(4, 6)), torch.randn(5, 3, 4)
+    for model, weights in ((pair.ort, pair.model), (pair.eager, pair.eager)):
+        with torch.autocast("cpu"):
+            loss = model(x)[0].sum()
+        with torch.no_grad():
+            weights.weight_hh_l0.mul_(-9)
+        loss.backward()
+    ours, eagers = pair.model.weight_ih_l0.grad, pair.eager.weight_ih_l0.grad
+    assert (ours - eagers).norm() < 0.03 * eagers.norm() and pair.report.ort_calls >= 2

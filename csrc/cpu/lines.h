@@ -1,0 +1,52 @@
+// Kernels that work along one axis see a tensor as [outer, length, inner]: outer x inner lines.
+#pragma once
+
+#include "cpu/operator.h"
+
+namespace ort_strategy {
+
+// Calls `body(outer, begin, end)` for ranges of `inner` that together cover all lines. No two calls share a line.
+template <class Body>
+void for_each_lines(Threads threads, const Extent& x, const Body& body) {
+  require(x.rank() == 3, "an input must have three dimensions");
+  constexpr int64_t kWidest = 256;
+  const int64_t inner = x.size(2), pieces = ceil_div(inner, kWidest);
+  threads.parallel_for(x.size(0) * pieces, x.size(1) * std::min(inner, kWidest), [&](int64_t first, int64_t last) {
+    for (int64_t piece = first; piece < last; ++piece) {
+      const int64_t begin = piece % pieces * kWidest;
+      body(piece / pieces, begin, std::min(begin + kWidest, inner));
+    }
+  });
+}
+
+// Calls `body(along, across)` for each element of some lines, in the order of memory.
+template <class Body>
+void for_each_element(int64_t length, int64_t begin, int64_t end, const Body& body) {
+  if (end - begin == 1) {
+    for (int64_t along = 0; along < length; ++along) body(along, begin);
+  } else {
+    for (int64_t along = 0; along < length; ++along)
+      for (int64_t across = begin; across < end; ++across) body(along, across);
+  }
+}
+
+// The results have the shape that `sizes` gives, which need not be that of the lines.
+template <class T>
+T* allocate_as(const Output<T>& output, const Tensor<int64_t>& sizes, int64_t count) {
+  const Shape shape(sizes.data, sizes.data + sizes.count());
+  require(element_count(shape) == count, "the result's shape does not fit the input");
+  return output.allocate(shape);
+}
+
+// One index of the outer axis of a view.
+template <class T>
+struct Plane {
+  Plane(const Strided<T>& x, int64_t outer)
+      : data(x.data + outer * x.stride(0)), along_stride(x.stride(1)), across_stride(x.stride(2)) {}
+  T operator()(int64_t along, int64_t across) const { return data[along * along_stride + across * across_stride]; }
+
+  const T* data;
+  int64_t along_stride, across_stride;
+};
+
+}  // namespace ort_strategy
