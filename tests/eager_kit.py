@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ort_strategy import ORTModule, report
+from ort_strategy import ORTFabricStrategy, ORTModule, report
 
 
 class Body(nn.Module):
@@ -33,6 +33,12 @@ def steps(model, count=3):
         results.append(model(rows()))
         results[-1].sin().sum().backward()
     return results
+
+
+def under_strategy(model, options):
+    from lightning import Fabric
+
+    return Fabric(accelerator="cpu", strategy=ORTFabricStrategy(options)).setup_module(model).module
 
 
 def outcome(build, script, wrap):

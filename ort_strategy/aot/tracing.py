@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from ort_strategy.aot.checkpoints import recomputes_a_change
 from ort_strategy.aot.conversion import convert
@@ -78,6 +78,11 @@ class Convention:
         """Those whose data changes in place. If they shared memory when they were traced, torch guards on how."""
         infos = self.metadata.input_info
         return [i for i, info in enumerate(infos) if info.mutates_data] if len(infos) == len(inputs) else []
+
+    def activations(self, inputs: Sequence[Any]) -> list[int]:
+        """Those that take a gradient and are no parameters."""
+        infos = self.metadata.input_info if len(self.metadata.input_info) == len(inputs) else ()
+        return [i for i, info in enumerate(infos) if info.requires_grad and not isinstance(inputs[i], nn.Parameter)]
 
     def wrap(self, pure: Boxed) -> Callable[..., Any]:
         """A function that behaves as the Dynamo graph does."""

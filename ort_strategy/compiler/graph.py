@@ -77,6 +77,7 @@ def compile_graph(
             program.signature,
             symbols=list(readings(program.forward.inputs).values()),
             aliases=program.convention.aliases,
+            activations=program.convention.activations(example_inputs),
             inner_uses=inner_uses(program.forward, program.signature),
             saving=program.backward.saving,
             forward=plans.forward(),

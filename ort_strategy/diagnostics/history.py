@@ -1,8 +1,8 @@
 """Finds the arithmetic that a step does between the calls of its modules, in the autograd history of its loss."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +14,13 @@ STEP = "the code between the calls of modules"
 # The operator of each kind of node, and the position of its left operand.
 _PRODUCTS = {"Mm": ("mm", 0), "Bmm": ("bmm", 0), "Addmm": ("addmm", 1), "Baddbmm": ("baddbmm", 1)}
 
+recent_calls = deque[range](maxlen=4096)
+"""The sequence numbers of the nodes that were made inside each captured call, of any model."""
 
-def between_calls(loss: Tensor, calls: Sequence[range]) -> Counter[Uncaptured]:
-    """`calls` has the sequence numbers of the nodes that were made inside each. Work with no gradient leaves none."""
-    counts = Counter[Uncaptured]()
+
+def between_calls(loss: Tensor) -> Counter[Uncaptured]:
+    """Work with no gradient leaves no node."""
+    counts, calls = Counter[Uncaptured](), list(recent_calls)
     for node in nodes_under(loss):
         op, count = _arithmetic(node)
         if count and not any(node._sequence_nr() in call for call in calls):
@@ -26,7 +29,12 @@ def between_calls(loss: Tensor, calls: Sequence[range]) -> Counter[Uncaptured]:
 
 
 def nodes_under(x: Tensor) -> Iterator[Any]:
-    seen, pending = set(), [x.grad_fn]
+    return nodes_from([x.grad_fn])
+
+
+def nodes_from(nodes: Iterable[Any]) -> Iterator[Any]:
+    """They, and all that backward reaches from them."""
+    seen, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

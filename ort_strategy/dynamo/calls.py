@@ -14,6 +14,7 @@ from torch import nn
 
 from ort_strategy.debug import DebugOptions
 from ort_strategy.diagnostics.arithmetic import active_sample, in_call, on_purpose
+from ort_strategy.diagnostics.history import recent_calls
 from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
 from ort_strategy.dynamo import modes
 from ort_strategy.dynamo.cache_scopes import SCOPE
@@ -74,8 +75,8 @@ class Tracer:
         except BaseException:
             self._converter.pending_breaks.forget()
             raise
-        if self.sampler.calls is not None and (nodes := range(first_node, next_sequence_number())):
-            self.sampler.calls.append(nodes)
+        if nodes := range(first_node, next_sequence_number()):
+            recent_calls.append(nodes)
         self._converter.pending_breaks.confirm()
         return result
 

@@ -11,12 +11,17 @@ import torch
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics import arithmetic
 from ort_strategy.diagnostics.arithmetic import Sample
-from ort_strategy.diagnostics.history import between_calls
+from ort_strategy.diagnostics.history import between_calls, recent_calls
 from ort_strategy.diagnostics.places import costly_places
 from ort_strategy.diagnostics.statistics import Statistics
 from ort_strategy.dynamo.entry_frames import name_of
 from ort_strategy.errors import ORTWarning, UnsupportedError
-from ort_strategy.torch_compat.private import current_graph_task_id, pytree
+from ort_strategy.torch_compat.private import (
+    current_graph_task_id,
+    next_sequence_number,
+   
+    pytree,
+)
 
 _REFUSED_SHARE = 0.1
 _WARNED_SHARE = 0.5
@@ -32,34 +37,24 @@ class Sampler:
         self._has_warned = False
         self._counts = Counter[Hashable]()
         self._losses = 0
-        self.calls: list[range] | None = None
-        """The autograd nodes of each outermost call, while losses are awaited."""
-
-    def await_losses(self) -> None:
-        """For a framework that shows the loss of each step."""
-        if not self._losses and self.calls is None:
-            self.calls = []
 
     def sample_loss(self, loss: torch.Tensor) -> None:
-        if self.calls is not None:
-            self._statistics.add_sample((id(self), True), Sample(outside=between_calls(loss, self.calls)))
+        """For a framework that shows the loss of each step."""
+        if self._losses < _SAMPLED_LOSSES:
+            self._statistics.add_sample((id(self), True), Sample(outside=between_calls(loss)))
             self._losses += 1
-            self.calls = self.calls if self._losses < _SAMPLED_LOSSES else None
-            self._judge(is_settled=self.calls is None)
+            self._judge(is_settled=self._losses == _SAMPLED_LOSSES)
 
     def sample_result(self, call: Callable[[], Any]) -> Any:
         """For Python around the captured calls, whose products show in the history of what it returns."""
-        if self._losses >= _SAMPLED_LOSSES or self.calls is not None:
+        if self._losses >= _SAMPLED_LOSSES:
             return call()
-        self.calls = []
-        try:
-            result = call()
-            losses = (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.grad_fn)
-            if self.calls and (loss := next(losses, None)) is not None:
-                self.sample_loss(loss)
-            return result
-        finally:
-            self.calls = None
+        first_node, result = next_sequence_number(), call()
+        has_called = recent_calls and recent_calls[-1].start >= first_node
+        losses = (x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.grad_fn)
+        if has_called and (loss := next(losses, None)) is not None:
+            self.sample_loss(loss)
+        return result
 
     def is_due(self, target: Callable[..., Any]) -> bool:
         """Checkpointing calls modules again in backward, and that is no new work of the step."""

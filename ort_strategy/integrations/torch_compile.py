@@ -19,9 +19,8 @@ from ort_strategy.dynamo import backend
 from ort_strategy.dynamo.call_hooks import untraced
 from ort_strategy.dynamo.calls import Capture, Tracer
 from ort_strategy.dynamo.causes import FIRST_CALL, is_library
-from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.dynamo.user_frames import UserFrame
-from ort_strategy.integrations.wrapping import is_metric
+from ort_strategy.integrations.accelerate import capture_prepared, preparing_accelerator
 from ort_strategy.options import Options, as_options
 from ort_strategy.torch_compat.compiled import (
     Forward,
@@ -72,26 +71,26 @@ def _forward_for(wrapper: nn.Module, context: Any) -> Forward | None:
     compiler, keywords = backend_of(context)
     if compiler is not ort:
         return None
-    captured: list[Forward] = []
+    options = keywords.get("options")
+    accelerator = preparing_accelerator(_callers())
+    captured = [] if accelerator is None else [capture_prepared(wrapper._orig_mod, as_options(options), accelerator)]
 
     @untraced
     def forward(*args: Any, **kwargs: Any) -> Any:
-        # Only a call shows whether the module is a whole model, and whether Accelerate has prepared it.
+        # Only a call shows whether the module is a whole model, or a block of one.
         if not captured:
-            captured.append(_capture(wrapper, keywords.get("options")))
+            captured.append(_capture(wrapper, as_options(options)))
         return captured[0](*args, **kwargs)
 
     return forward
 
 
 @keep_untraced
-def _capture(wrapper: nn.Module, given_options: Any) -> Forward:
+def _capture(wrapper: nn.Module, options: Options) -> Forward:
     outer: Any = wrapper._orig_mod
-    module, options = outer.module if isinstance(outer, DistributedDataParallel) else outer, as_options(given_options)
     if getattr(outer, "_is_accelerate_prepared", False):
-        # A trainer evaluates the model that it was given, and may call its parts, bypassing the wrapper.
-        CapturedTree(module, options, leave_out=is_metric)
-        return outer.__call__
+        return capture_prepared(outer, options, None)
+    module = outer.module if isinstance(outer, DistributedDataParallel) else outer
     shared = _tracer_of_blocks(wrapper, options)
     capture = Capture(module, shared) if shared else Capture.of(module, options, statistics_of(module))
     return capture if module is outer else capture.around(outer.__call__)

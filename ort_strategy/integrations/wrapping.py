@@ -56,7 +56,6 @@ class Wrapping:
         _drop_torch_compile(module)
         keep_bookkeeping_in_python()
         self._tree = self._capture(options)
-        self._tree.tracer.sampler.await_losses()
         self._unfusers = [fuse_if_stock(optimizer) for optimizer in module.trainer.optimizers]
         announce_exports(statistics_of(module), module.print)
 

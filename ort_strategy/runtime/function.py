@@ -15,7 +15,7 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
 from ort_strategy.runtime.arena import Demand
 from ort_strategy.runtime.executor import Executor
-from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses, shield_hooks
+from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses, hook_tables, shield_hooks
 from ort_strategy.runtime.replay import Replay
 from ort_strategy.runtime.saving import Leftovers, Saving
 from ort_strategy.runtime.session import AllocationError, RunError
@@ -45,6 +45,8 @@ class Runner:
     signature: Signature
     symbols: Sequence[Reading]
     aliases: Sequence[int]
+    activations: Sequence[int]
+    """The arguments that take a gradient and are no parameters."""
     inner_uses: InnerUses
     saving: Saving
     forward: Executor
@@ -91,6 +93,7 @@ class ORTFunction(torch.autograd.Function):
     def forward(ctx: Any, runner: Runner, hooks: GradientHooks, *arguments: Any) -> tuple[Any, ...]:
         outputs, ctx.bindings = runner.run(arguments)
         ctx.runner, ctx.hooks, ctx.statistics = runner, hooks, active_statistics.get()
+        ctx.input_hooks = hook_tables(arguments, runner.activations)
         ctx.arguments = runner.replay.remember(arguments)
         results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
         ctx.save_for_backward(*runner.saving.prepare(saved))
@@ -137,10 +140,10 @@ class ORTFunction(torch.autograd.Function):
 
 def _none_unseen(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
     """What backward returns."""
-    needs = ctx.needs_input_grad[2:]
-    if missing := [rank for rank, x in enumerate(itertools.compress(gradients, needs)) if x is None]:
-        nodes = [node for node, _ in ctx.next_functions if node is not None]
-        shield_hooks(nodes[rank] for rank in missing)
+    wanted = itertools.compress(range(len(gradients)), ctx.needs_input_grad[2:])
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    if missing := {i: node for i, node in zip(wanted, nodes, strict=True) if gradients[i] is None}:
+        shield_hooks([table for i, table in ctx.input_hooks.items() if i in missing], missing.values())
     return None, None, *gradients
 
 

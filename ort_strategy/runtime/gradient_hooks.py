@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ort_strategy.diagnostics.history import nodes_from
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Signature, Value, values_in
 from ort_strategy.torch_compat.private import current_graph_task_id, execution_engine
@@ -50,10 +51,8 @@ class GradientHooks:
     def start(self, results: Sequence[Any]) -> None:
         for position in self._inner_uses:
             result = results[position]
-            # The table that the first `register_hook` would make. It must not lead back to `self`, which holds it.
-            hooks = result._backward_hooks = OrderedDict()
+            hooks = _hook_table(result)  # It must not lead back to `self`, which holds it.
             hooks[_OURS] = _Arrival(_note_arrival, self._inner_uses, self._arrived, position)
-            result.grad_fn._register_hook_dict(result)
             self._tables[position] = weakref.ref(result), hooks
 
     def check(self, gradients: Sequence[torch.Tensor | None]) -> None:
@@ -85,14 +84,35 @@ def _refuse_if_partial(inner_uses: InnerUses, arrived: Arrivals) -> None:
         raise _partial_gradient("autograd.grad() may have been asked for the gradient of")
 
 
-def shield_hooks(accumulators: Iterable[Any]) -> None:
-    """Of leaves that get no gradient from a graph. Autograd would call their hooks with None, unlike in eager."""
-    for node in accumulators:
-        hooks = getattr(getattr(node, "variable", None), "_backward_hooks", None) or {}
+def hook_tables(arguments: Sequence[Any], positions: Iterable[int]) -> dict[int, dict[Any, Any]]:
+    """Those of some arguments that are no leaves. Hooks outlive their tensor, and may be added after the call."""
+    tables = {}
+    for position in positions:
+        if (x := arguments[position]).grad_fn is not None:
+            tables[position] = _hook_table(x)
+    return tables
+
+
+def _hook_table(x: Any) -> dict[Any, Any]:
+    """The one that the first `register_hook` makes."""
+    if x._backward_hooks is None:
+        x._backward_hooks = OrderedDict()
+        x.grad_fn._register_hook_dict(x)
+    return x._backward_hooks
+
+
+def shield_hooks(tables: Iterable[dict[Any, Any]], nodes: Iterable[Any]) -> None:
+    """Of inputs that get no gradient from a graph, and of the leaves that they come from.
+
+    Autograd would call them with None, unlike in eager.
+    """
+    accumulators = [node for node in nodes_from(nodes) if hasattr(node, "variable")]
+    for hooks in (*tables, *(node.variable._backward_hooks or {} for node in accumulators)):
         for key, hook in hooks.items():
-            if not isinstance(hook, _Shielded):
+            if not isinstance(hook, _Shielded | _Arrival):
                 hooks[key] = _Shielded(_unless_none, hook)
-        if later := getattr(getattr(node, "variable", None), "_post_accumulate_grad_hooks", None):
+    for node in accumulators:
+        if later := node.variable._post_accumulate_grad_hooks:
             _skip_if_nothing_arrives(node, later)
 
 

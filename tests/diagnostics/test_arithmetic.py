@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from capture_kit import Net, step
 from kernel_use import Calls
+from lightning import Fabric
 from lightning_kit import Classifier, loader, trainer
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -165,7 +166,7 @@ def test_the_history_of_a_loss_has_eagers_count():
     with FlopCounterMode(display=False) as counter:
         loss = F.conv2d(x, filters, stride=2).sum() + (heads @ heads.mT).sum() + F.linear(heads, torch.ones(7, 6)).sum()
         loss.backward()
-    assert between_calls(loss, []).total() == counter.get_total_flops()
+    assert between_calls(loss).total() == counter.get_total_flops()
 
 
 def test_the_products_of_a_method_around_the_captured_call_count():
@@ -175,3 +176,14 @@ def test_the_products_of_a_method_around_the_captured_call_count():
 
     with pytest.raises(UnsupportedError, match="runs in torch, outside any graph"):
         ORTModule(WithLoss(8, 8), {"strict": True}).loss(torch.randn(4, 8))
+
+
+def test_products_in_a_fabric_loop_count_once_for_all_its_models():
+    fabric = Fabric(accelerator="cpu", strategy="ort")
+    first, second = models = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
+    first, second = fabric.setup_module(first), fabric.setup_module(second)
+    with pytest.warns(ORTWarning, match="between the calls of modules"):
+        for _ in range(2):
+            fabric.backward((second(first(torch.randn(4, 8))) @ torch.ones(8, 400)).sum())
+    assert report(models).arithmetic.outside == 2 * 2 * 4 * 8 * 400
+    assert report(models).arithmetic.on_ort > 0

@@ -1,6 +1,8 @@
 import pytest
-from eager_kit import assert_as_eager
+from eager_kit import assert_as_eager, under_strategy
 from random_modules import program
+
+from ort_strategy import ORTModule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -9,4 +11,4 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def test_a_random_module_does_what_it_does_in_eager(seed):
     description, build, script = program(seed)
     print(description)
-    assert_as_eager(build, script)
+    assert_as_eager(build, script, wrap=under_strategy if seed % 2 else ORTModule)

@@ -140,6 +140,26 @@ def test_under_accelerate_the_unwrapped_model_is_evaluated_on_ort(accelerator):
     assert type(pickle.loads(pickle.dumps(pair.model))) is Net
 
 
+class WithLoss(nn.Linear):
+    def loss(self, x, width):
+        return (self(x) @ torch.ones(8, width)).sum()
+
+
+def test_under_accelerate_a_model_that_is_only_called_through_a_method_runs_on_ort(accelerator):
+    model, x = WithLoss(8, 8), torch.randn(4, 8)
+    (expected,) = torch.autograd.grad(model.loss(x, 1), model.weight)
+    accelerator.backward(accelerator.prepare(model).loss(x, 1))
+    torch.testing.assert_close(model.weight.grad, expected)
+    assert report(model).ort_calls == 2
+
+
+def test_under_accelerate_strict_counts_the_products_between_calls(accelerator, monkeypatch):
+    monkeypatch.setenv("ORT_STRATEGY_STRICT", "1")
+    loss = accelerator.prepare(WithLoss(8, 8)).loss(torch.randn(4, 8), 400)
+    with pytest.raises(UnsupportedError, match="between the calls of modules"):
+        accelerator.backward(loss)
+
+
 def test_blocks_that_are_compiled_one_by_one_share_a_graph():
     torch.compiler.reset()
     blocks = (nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(4))

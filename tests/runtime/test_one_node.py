@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from eager_kit import Body, assert_as_eager, error_of, rows, steps
 from torch import nn
 
@@ -59,6 +60,34 @@ def test_the_hooks_of_an_unused_head_are_not_called():
         return sorted(called)
 
     assert_as_eager(probes, script)
+
+
+def test_the_hooks_behind_an_unused_input_are_not_called():
+    def script(model):
+        called, leaves = [], [rows().requires_grad_(), rows().requires_grad_()]
+        inputs = [x * 2 for x in leaves]
+        result = model(*inputs)[0]
+        for number, x in enumerate([*leaves, *inputs]):
+            x.register_hook(lambda gradient, number=number: called.append(number) or gradient * 2)
+        del inputs, x
+        result.sum().backward()
+        return sorted(called), [x.grad for x in leaves]
+
+    assert_as_eager(lambda: Body(lambda self, x, y: (self.first(x), self.second(y))), script)
+
+
+@pytest.mark.parametrize(
+    "check", [lambda h: F.binary_cross_entropy(h + 9, h * 0), lambda h: h.long() // (h * 0).long()]
+)
+def test_a_failing_check_raises_though_nothing_reads_its_result(check):
+    def forward(self, x, factor):
+        check(x * factor) if factor.ndim else None
+        return self.first(x)
+
+    def script(model):
+        return model(rows(), torch.ones(())), error_of(model, rows(), torch.ones(1))
+
+    assert_as_eager(lambda: Body(forward), script)
 
 
 def test_a_statistic_that_is_not_detached():
