@@ -27,7 +27,12 @@ def recomputes_a_change(joint: fx.GraphModule, changes: Mapping[fx.Node, fx.Node
 
 
 def as_in_eager(module: fx.GraphModule) -> Callable[..., Any]:
-    """`module.forward`, with its checkpoints mended in place.
+    mend_checkpoints(module)
+    return module.forward
+
+
+def mend_checkpoints(module: fx.GraphModule) -> None:
+    """Make them run as eager's do.
 
     Dynamo's own are only fit for tracing. They draw other random numbers when they recompute, and take buffers as
     arguments, which must then not change.
@@ -35,12 +40,13 @@ def as_in_eager(module: fx.GraphModule) -> Callable[..., Any]:
     state = {id(node.meta["example_value"]) for node in module.graph.find_nodes(op="placeholder") if _is_state(node)}
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            for node in part.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+            checkpoints = part.graph.find_nodes(op="call_function", target=tag_activation_checkpoint)
+            for node in checkpoints:
                 body, *arguments = node.args
                 is_state = [isinstance(x, fx.Node) and id(x.meta.get("example_value")) in state for x in arguments]
                 node.target, node.args = _checkpoint_of_closure, (body, is_state, *arguments)
+            if checkpoints:
                 part.recompile()
-    return module.forward
 
 
 def _is_state(placeholder: fx.Node) -> bool:

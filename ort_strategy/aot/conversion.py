@@ -36,7 +36,13 @@ _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
 _TORCH_FOLDER, _OUR_FOLDER = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, ort_strategy.__file__))
 
 
-def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable[Any], backward: set[fx.Node]) -> Graph:
+def convert(
+    module: fx.GraphModule,
+    inputs: Sequence[fx.Node],
+    outputs: Iterable[Any],
+    backward: set[fx.Node],
+    symbols: Iterable[sympy.Symbol],
+) -> Graph:
     """The part of `module` from `inputs` to `outputs`. Its other placeholders are effect tokens, which are dropped."""
     graph = Graph()
     converted: dict[fx.Node, Any] = dict.fromkeys(module.graph.find_nodes(op="placeholder"))
@@ -45,7 +51,7 @@ def convert(module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Iterable
         graph.inputs.append(converted[node])
     # An incoming gradient may have a size that only forward finds out.
     given = [converted[node] for node in inputs if not isinstance(node.meta.get("desc"), descriptors.TangentAOTInput)]
-    known = set(readings(given))
+    known = {*symbols, *readings(given)}
 
     outputs = list(outputs)
     live = _ancestors(outputs)
@@ -156,13 +162,13 @@ def origin_of(node: fx.Node, op: Any, backward: bool) -> Origin:
     return Origin(
         op=str(op),
         source=f"{theirs[-1]['file']}:{theirs[-1]['line']}" if theirs else "",
-        module=_module_name(list(modules.values())[-1][0]) if modules else "",
+        module=module_name(list(modules.values())[-1][0]) if modules else "",
         backward=backward,
         checkpointed=node.meta.get("recompute") in _RECOMPUTED and not _feeds_later_checkpoint(node),
     )
 
 
-def _module_name(access_path: str) -> str:
+def module_name(access_path: str) -> str:
     """`L['self']._modules['layers'][0].fc` as `layers.0.fc`."""
     parts = re.findall(r"\w+", access_path)[2:]
     return ".".join(part for part in parts if part not in ("_modules", "_orig_mod"))

@@ -1,6 +1,8 @@
 """Differentiates a Dynamo graph with AOTAutograd, up to the point where torch would compile it."""
 
 import contextlib
+import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -9,30 +11,22 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from ort_strategy.aot.checkpoints import recomputes_a_change
-from ort_strategy.aot.conversion import convert
+from ort_strategy.aot.blocks import Block, inline_blocks, tracing_blocks
+from ort_strategy.aot.joint import Joint
+from ort_strategy.aot.outlining import outline
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Signature
-from ort_strategy.torch_compat.aot import prepare_module
-from ort_strategy.torch_compat.floats import tensorify_floats
+from ort_strategy.runtime.autocast import autocast_restored_on_error
+from ort_strategy.runtime.sizes import readings
 from ort_strategy.torch_compat.operators import overriding
-from ort_strategy.torch_compat.patches.operators import (
-    MISSING_CHECKS,
-    draws_and_checks_kept,
-    linalg_errors_kept,
-    mend_logsumexp_dtype,
-)
+from ort_strategy.torch_compat.patches.operators import MISSING_CHECKS, linalg_errors_kept
 from ort_strategy.torch_compat.patches.speedups import quick_tracing
 from ort_strategy.torch_compat.private import (
     AOTConfig,
-    AOTState,
     RestartAnalysis,
     RuntimeWrapper,
     ViewAndMutationMeta,
-    aot_stage1_graph_capture,
     compiled_autograd,
-    create_aot_state,
-    descriptors,
     functorch_config,
     is_any_autocast_enabled,
     post_compile,
@@ -41,13 +35,7 @@ from ort_strategy.torch_compat.shapes import mark_symbolic
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
-_TOKENS = (
-    descriptors.ForwardTokenAOTInput,
-    descriptors.BackwardTokenAOTInput,
-    descriptors.ForwardTokenAOTOutput,
-    descriptors.BackwardTokenAOTOutput,
-)
-
+_log = logging.getLogger("ort_strategy.blocks")
 _tracing = ContextVar("tracing", default=False)
 
 
@@ -135,14 +123,16 @@ def trace(
         stack.enter_context(linalg_errors_kept())
         stack.callback(_tracing.reset, _tracing.set(True))
         try:
-            state, captured = _differentiate(stack, module, example_inputs, decompositions)
+            traced = _by_blocks(module, example_inputs, decompositions)
+            joint = traced[0] if traced else Joint(module, example_inputs, decompositions)
         except (RestartAnalysis, UnsupportedError):
             raise
         except Exception as error:
             gist = str(error).partition("\n")[0]
             raise UnsupportedError(f"AOTAutograd cannot trace it: {type(error).__name__}: {gist}") from error
-        graph, signature = _converted(captured.graph_module, state.fw_metadata)
+        graph = traced[1] if traced else joint.convert()
 
+    state, signature = joint.state, joint.signature
     metadata, gradients = state.fw_metadata, graph.outputs[signature.results :]
     # Autograd would otherwise run the history of an argument that gets no gradient.
     detached = [
@@ -154,66 +144,24 @@ def trace(
     metadata.make_runtime_safe()
     # What only tracing needs is left out, so that the rest can be pickled.
     aot_config = replace(state.aot_config, decompositions=None, aot_autograd_arg_pos_to_source=None)
-    wrappers = [wrapper for wrapper in captured.wrappers if wrapper.needs_post_compile]
-    convention = Convention(metadata, aot_config, wrappers, state.needs_autograd, detached, autocast)
-    return graph, signature, convention
+    return graph, signature, Convention(metadata, aot_config, joint.wrappers, state.needs_autograd, detached, autocast)
 
 
-def _differentiate(
-    stack: contextlib.ExitStack, module: fx.GraphModule, example_inputs: Sequence[Any], decompositions: dict[Any, Any]
-) -> tuple[AOTState, Any]:
-    function, held, _, _, inputs, descriptions, aot_config, fake_mode, shape_env, *_ = prepare_module(
-        module, example_inputs, decompositions
-    )
-    if held:
-        raise UnsupportedError("its graph holds parameters of its own")
-    if shape_env is not None:
-        # Dynamo saw only forward. The gradient of `x[mask] = y` has a size that depends on the mask.
-        stack.callback(setattr, shape_env, "settings", shape_env.settings)
-        shape_env.settings = replace(shape_env.settings, allow_dynamic_output_shape_ops=True, allow_scalar_outputs=True)
-    state = create_aot_state(stack, function, inputs, descriptions, aot_config, fake_mode, shape_env)
-    with draws_and_checks_kept():
-        captured = aot_stage1_graph_capture(state, function)
-        tensorify_floats(captured.graph_module)
-    if captured.maybe_subclass_meta is not None:
-        raise UnsupportedError("it takes or returns a tensor subclass")
-    mend_logsumexp_dtype(captured.graph_module.graph)
-    return state, captured
-
-
-def _converted(joint: fx.GraphModule, metadata: ViewAndMutationMeta) -> tuple[Graph, Signature]:
-    inputs = [node for node in joint.graph.find_nodes(op="placeholder") if not isinstance(node.meta["desc"], _TOKENS)]
-    output: Any = joint.graph.output_node()
-    outputs = [
-        pair for pair in zip(output.args[0], output.meta["desc"], strict=True) if not isinstance(pair[1], _TOKENS)
-    ]
-    described = [description for _, description in outputs]
-    tangents = [node.meta["desc"] for node in inputs if isinstance(node.meta["desc"], descriptors.TangentAOTInput)]
-    signature = Signature(
-        arguments=len(inputs) - len(tangents),
-        results=metadata.num_mutated_inp_runtime_indices + metadata.num_outputs + metadata.num_intermediate_bases,
-        differentiable=tuple(described.index(tangent.output) for tangent in tangents),
-        mutated=tuple(metadata.mutated_inp_runtime_indices),
-    )
-    returned = [node for node, _ in outputs]
-    changes = {inputs[position]: new for position, new in zip(signature.mutated, returned, strict=False)}
-    if tangents and changes and recomputes_a_change(joint, changes):
-        raise UnsupportedError(
-            "a checkpointed function changes a buffer, as batch norm does, and eager changes it again in backward. "
-            "Options(memory_budget=...) saves memory without that"
-        )
-    backward = _backward_nodes(joint, returned[: signature.results]) if tangents else set()
-    return convert(joint, inputs, returned, backward), signature
-
-
-def _backward_nodes(joint: fx.GraphModule, results: Sequence[Any]) -> set[fx.Node]:
-    """What was traced after forward ended, unless a result needs it. Only forward's nodes are reliably tagged."""
-    backward, needed = set(), set(results)
-    for node in reversed(joint.graph.nodes):
-        if node.meta.get("partitioner_tag") == "is_forward":
-            break
-        if node in needed:
-            needed.update(node.all_input_nodes)
-        else:
-            backward.add(node)
-    return backward
+def _by_blocks(
+    module: fx.GraphModule, inputs: Sequence[Any], decompositions: dict[Any, Any]
+) -> tuple[Joint, Graph] | None:
+    """With each repeated block traced once. None if there is none, or if only a trace of the whole will do."""
+    differentiate = functools.partial(Joint, decompositions=decompositions)
+    if (outlined := outline(module, functools.partial(Block, differentiate))) is None:
+        return None
+    try:
+        with tracing_blocks(), autocast_restored_on_error(), torch.set_grad_enabled(torch.is_grad_enabled()):
+            joint = differentiate(outlined, inputs)
+            graph = joint.convert()
+            inline_blocks(graph, readings(graph.inputs[: joint.signature.arguments]))
+    except RestartAnalysis:
+        raise
+    except Exception:  # If the graph is at fault, that shows again.
+        _log.info("Repeated blocks are traced one by one", exc_info=True)
+        return None
+    return joint, graph

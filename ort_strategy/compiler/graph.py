@@ -8,13 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 
 from ort_strategy import backends
 from ort_strategy.aot import tracing
-from ort_strategy.aot.checkpoints import as_in_eager
+from ort_strategy.aot.checkpoints import as_in_eager, mend_checkpoints
 from ort_strategy.compiler.cache.description import share_memory
-from ort_strategy.compiler.cache.entry import Entry
+from ort_strategy.compiler.cache.entry import Entry, Location
+from ort_strategy.compiler.cache.key import Dependencies
+from ort_strategy.compiler.cache.pickling import Deferred
+from ort_strategy.compiler.eager import EagerGraph
+from ort_strategy.compiler.garbage import collections_postponed
 from ort_strategy.compiler.overlap import unless_overlapping
 from ort_strategy.compiler.pipeline import Compiled, Pipeline, decompositions
 from ort_strategy.compiler.saving import IRWriter, save_models
@@ -33,10 +38,11 @@ from ort_strategy.passes.partition import Backward
 from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
-from ort_strategy.runtime.function import Runner, unwrapping_leftovers
-from ort_strategy.runtime.gradient_hooks import inner_uses
+from ort_strategy.runtime.function import Runner, is_leftover, unwrapping_leftovers
+from ort_strategy.runtime.gradient_hooks import InnerUses, inner_uses
 from ort_strategy.runtime.replay import Replay
-from ort_strategy.runtime.sizes import readings
+from ort_strategy.runtime.saving import Saving
+from ort_strategy.runtime.sizes import Reading, readings
 
 Present = tuple[bool, ...]
 """Which of the differentiable results have a gradient."""
@@ -49,46 +55,99 @@ class Program:
     signature: Signature
     convention: tracing.Convention
     obstacle_to_replay: str | None
-    forward: Graph
-    backward: Backward
+    forward: Deferred[Graph]
+    backward: Deferred[Backward]
+    symbols: list[Reading]
+    inner_uses: InnerUses
+    saving: Saving
     operations: Count
     has_custom_backward: bool
     compiled: dict[Present | None, Compiled] = field(default_factory=dict)
     """The plans so far. Forward's is under None."""
 
 
+@dataclass(frozen=True)
+class Binding:
+    """What ties a program to one of Dynamo's graphs. With it, the program can be loaded where nothing was traced."""
+
+    device: torch.device
+    location: Location | None
+    """Of the program in the cache."""
+    dependencies: Dependencies | None
+    eager: EagerGraph
+    replay: Replay
+    strided: list[int]
+    """Positions among the inputs, as are the next two."""
+    changed: list[int]
+    activations: list[int]
+    takes_leftovers: bool
+
+
 def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, debug: DebugOptions, export: Export
-) -> Callable[..., Any]:
+) -> tuple[Callable[..., Any], Binding | None]:
     """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`."""
-    with _timed(export):
+    with _timed(export), contextlib.ExitStack() as stack:
         try:
-            backend = backends.backend_for(backends.device_of(example_inputs))
-            pipeline = Pipeline(backend, options, IRWriter(options.save_ir, export.name))
+            device = backends.device_of(example_inputs)
+            pipeline = Pipeline(backends.backend_for(device), options, IRWriter(options.save_ir, export.name))
             pipeline.simplify(module)
-            entry = Entry(options, backend)
-            trace = functools.partial(_trace, module, example_inputs, pipeline, entry)
-            program, export.cached = entry.find_or_trace(module, example_inputs, trace)
+            entry = Entry(options, pipeline.backend)
+            entry.describe(module, example_inputs)
+            stack.enter_context(entry.ahead_of_other_processes())
+            program, export.cached = entry.find_or_trace(lambda: _trace(module, example_inputs, pipeline, entry))
         except UnsupportedError as error:
-            return _leave_in_torch(module, error, options, export)
+            return _leave_in_torch(module, error, options, export), None
 
         plans = _Plans(program, entry, pipeline, debug, export)
-        runner = Runner(
-            program.signature,
-            symbols=list(readings(program.forward.inputs).values()),
-            aliases=program.convention.aliases,
+        forward, eager = plans.forward(), EagerGraph(Deferred(module))
+        binding = Binding(
+            device,
+            entry.location,
+            entry.dependencies,
+            eager,
+            Replay(module, eager, program.signature, program.obstacle_to_replay),
+            strided=[i for i, x in enumerate(example_inputs) if getattr(x, "layout", None) is torch.strided],
+            changed=program.convention.changed_inputs(example_inputs),
             activations=program.convention.activations(example_inputs),
-            inner_uses=inner_uses(program.forward, program.signature),
-            saving=program.backward.saving,
-            forward=plans.forward(),
-            backward_for=plans.backward_for,
-            arithmetic=plans.arithmetic,
-            replay=Replay(module, program.signature, program.obstacle_to_replay),
+            takes_leftovers=any(map(is_leftover, example_inputs)),
         )
-        function = program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
-        if changed := program.convention.changed_inputs(example_inputs):
-            function = unless_overlapping(function, module, example_inputs, changed, export)
-        return unwrapping_leftovers(function, example_inputs)
+        mend_checkpoints(module)
+        return _function(program, plans, forward, binding, export), binding
+
+
+def load_graph(binding: Binding, options: Options, debug: DebugOptions, export: Export) -> Callable[..., Any] | None:
+    """What `compile_graph` gave in another process, if the cache has it and it would still be the same."""
+    with _timed(export):
+        pipeline = Pipeline(backends.backend_for(binding.device), options, IRWriter(None, export.name))
+        entry = Entry(options, pipeline.backend)
+        if not (binding.location and binding.dependencies and entry.open(binding.location, binding.dependencies)):
+            return None
+        if (program := entry.read()) is None:
+            return None
+        plans, export.cached = _Plans(program, entry, pipeline, debug, export), True
+        return _function(program, plans, plans.forward(), binding, export)
+
+
+def _function(
+    program: Program, plans: "_Plans", forward: Executor, binding: Binding, export: Export
+) -> Callable[..., Any]:
+    runner = Runner(
+        program.signature,
+        symbols=program.symbols,
+        aliases=program.convention.aliases,
+        activations=binding.activations,
+        inner_uses=program.inner_uses,
+        saving=program.saving,
+        forward=forward,
+        backward_for=plans.backward_for,
+        arithmetic=plans.arithmetic,
+        replay=binding.replay,
+    )
+    function = program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
+    if binding.changed:
+        function = unless_overlapping(function, binding.eager, binding.strided, binding.changed, export)
+    return unwrapping_leftovers(function) if binding.takes_leftovers else function
 
 
 def _trace(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, entry: Entry) -> Program:
@@ -99,8 +158,18 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, en
     forward, backward = pipeline.split(joint, signature)
     if any(node.op is SUBGRAPH for node in backward.graph.nodes):
         entry.give_up("its backward runs a symbolic_override, which only this process could lower")
-    is_custom = may_have_custom_backward(module)
-    return Program(signature, convention, _obstacle_to_replay(joint), forward, backward, operations, is_custom)
+    return Program(
+        signature,
+        convention,
+        _obstacle_to_replay(joint),
+        Deferred(forward),
+        Deferred(backward),
+        list(readings(forward.inputs).values()),
+        inner_uses(forward, signature),
+        backward.saving,
+        operations,
+        may_have_custom_backward(module),
+    )
 
 
 class _Plans:
@@ -121,10 +190,14 @@ class _Plans:
         if present not in self._backwards:
             with (
                 self._lock,
+                collections_postponed(),
                 _timed(self._export),
                 warnings_as_set_by(self._debug),
                 announced(self._statistics, "a backward pass"),
+                self._entry.ahead_of_other_processes(),
             ):
+                if present not in self._program.compiled and (stored := self._entry.read()):
+                    self._program.compiled.update(stored.compiled)  # Another rank may have compiled it by now.
                 if present not in self._backwards:
                     self._backwards[present] = self._load(present, f"backward{len(self._backwards) or ''}")
         return self._backwards[present]
@@ -145,6 +218,7 @@ class _Plans:
             if not known:
                 self._program.compiled[present] = compiled
                 self._entry.store(self._program)
+                (self._program.forward if present is None else self._program.backward).compact()
         record_fallbacks(compiled.placement.fallbacks, self._options, self._export)
         self.arithmetic.in_torch["backward" if present else "forward"] = compiled.placement.operations_in_torch
         self._export.ort_nodes += compiled.placement.ort_nodes
@@ -154,8 +228,8 @@ class _Plans:
     def _compile(self, present: Present | None, refusal: str | None = None) -> Compiled:
         if present is None:
             results = None if self._program.has_custom_backward else self._program.signature.results
-            return self._pipeline.compile_forward(self._program.forward, results, refusal)
-        return self._pipeline.compile_backward(self._program.backward, present, refusal)
+            return self._pipeline.compile_forward(self._program.forward.get(), results, refusal)
+        return self._pipeline.compile_backward(self._program.backward.get(), present, refusal)
 
     def _executor(self, compiled: Compiled, present: Present | None) -> Executor:
         if compiled.reference is None:

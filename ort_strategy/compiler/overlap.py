@@ -1,23 +1,22 @@
 """A pure graph makes its changes in place at its end, so no other input may look at the same memory."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from ort_strategy.aot.checkpoints import as_in_eager
 from ort_strategy.diagnostics.statistics import Export, Fallback
 
 
 def unless_overlapping(
-    function: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any], changed: Sequence[int], export: Export
+    function: Callable[..., Any],
+    in_torch: Callable[..., Any],
+    watched: Sequence[int],
+    changed: Sequence[int],
+    export: Export,
 ) -> Callable[..., Any]:
-    """`function`, but for the calls in which one does."""
-    watched = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.layout is torch.strided]
-    in_torch = functools.cache(lambda: as_in_eager(module))
+    """`function`, but for the calls in which one of the `watched` arguments does."""
     fallback = Fallback("some calls", "an input that changes in place overlaps another", export.region, deliberate=True)
 
     def run(*arguments: Any) -> Any:
@@ -27,7 +26,7 @@ def unless_overlapping(
             return function(*arguments)
         if fallback not in export.fallbacks:
             export.fallbacks.append(fallback)
-        return in_torch()(*arguments)
+        return in_torch(*arguments)
 
     return run if len(watched) > 1 else function
 

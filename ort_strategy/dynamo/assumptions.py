@@ -4,6 +4,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -22,26 +23,37 @@ _CODE = operator.attrgetter("__code__")
 _MODULES_OWN = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$|\._modules\[[^]]*\]$")
 
 
-def unguarded_assumptions(output: OutputGraph) -> Iterator[tuple[str, Check]]:
-    """Each comes with what its failure means."""
-    tables = global_hook_tables()
-    hooks = [tuple(table) for table in tables]
-    yield (
-        GLOBAL_HOOKS,
-        (lambda _: [tuple(table) for table in tables] == hooks) if any(hooks) else lambda _: not any(tables),
-    )
-    if methods := _traced_methods(output):
-        classes, names, functions = map(list, zip(*methods, strict=True))
-        yield METHOD_REPLACED, lambda _: list(map(getattr, classes, names, [None] * len(names))) == functions
-        # IPython's autoreload keeps a function, and swaps its code.
-        plain = list(dict.fromkeys(map(_function_of, functions)))
-        codes = list(map(_CODE, plain))
-        yield METHOD_REPLACED, lambda _: all(map(operator.is_, map(_CODE, plain), codes))
-    for sources in _distinct_objects(output):
-        yield SHARED_OBJECT, _are_distinct(sources, output.global_scope)
+@dataclass(frozen=True)
+class UnguardedAssumptions:
+    methods: list[tuple[Any, str]]
+    """Each class, and the name of a method that was traced for it."""
+    distinct_objects: list[list[str]]
+
+    @classmethod
+    def of(cls, output: OutputGraph) -> "UnguardedAssumptions":
+        return cls(_traced_methods(output), list(_distinct_objects(output)))
+
+    def checks(self, frame_globals: dict[str, Any]) -> Iterator[tuple[str, Check]]:
+        """That all stays as it is now. Each comes with what its failure means."""
+        tables = global_hook_tables()
+        hooks = [tuple(table) for table in tables]
+        yield (
+            GLOBAL_HOOKS,
+            (lambda _: [tuple(table) for table in tables] == hooks) if any(hooks) else lambda _: not any(tables),
+        )
+        if self.methods:
+            classes, names = map(list, zip(*self.methods, strict=True))
+            functions = list(map(getattr, classes, names))
+            yield METHOD_REPLACED, lambda _: list(map(getattr, classes, names, [None] * len(names))) == functions
+            # IPython's autoreload keeps a function, and swaps its code.
+            plain = list(dict.fromkeys(map(_function_of, functions)))
+            codes = list(map(_CODE, plain))
+            yield METHOD_REPLACED, lambda _: all(map(operator.is_, map(_CODE, plain), codes))
+        for sources in self.distinct_objects:
+            yield SHARED_OBJECT, _are_distinct(sources, frame_globals)
 
 
-def _traced_methods(output: OutputGraph) -> list[tuple[type, str, object]]:
+def _traced_methods(output: OutputGraph) -> list[tuple[type, str]]:
     """Each class, from an object's own up to the one that defines a method, could get another."""
     traced = set(output.tracing_context.traced_code)
     objects = output.side_effects.keepalive
@@ -51,8 +63,7 @@ def _traced_methods(output: OutputGraph) -> list[tuple[type, str, object]]:
         for base in bases
     }
     inherited = {(each, name) for each in bases for base in each.__mro__ for name in names[base]}
-    members = ((each, name, getattr(each, name, None)) for each, name in inherited)
-    return [(each, name, member) for each, name, member in members if _function_of(member)]
+    return [(each, name) for each, name in inherited if _function_of(getattr(each, name, None))]
 
 
 def _function_of(member: Any) -> FunctionType | None:

@@ -46,7 +46,7 @@ def _compile(gm: fx.GraphModule, example_inputs: Sequence[Any], exporter: Export
         warnings.warn(
             "exclude has no effect under torch.compile: use torch.compiler.disable.", ORTWarning, stacklevel=1
         )
-    compiled, export = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
+    compiled, export, _ = exporter.export(gm, example_inputs, frame.region.name, frame.cause.text)
     first_statistics.add_export(export)
     frame.record(first_statistics)
     in_torch = as_in_eager(gm)

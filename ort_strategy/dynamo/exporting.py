@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ort_strategy.aot.checkpoints import as_in_eager
-from ort_strategy.compiler.graph import compile_graph
+from ort_strategy.compiler.graph import Binding, compile_graph, load_graph
 from ort_strategy.debug import DebugOptions, LogLevel, say, warnings_as_set_by
 from ort_strategy.diagnostics.fallbacks import record_fallbacks
 from ort_strategy.diagnostics.statistics import Export, Fallback, Statistics
@@ -20,6 +20,7 @@ from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.runtime.function import is_eagers_error
 from ort_strategy.torch_compat.check import suspecting_untested_torch
+from ort_strategy.torch_compat.private import InstructionTranslator, OutputGraph
 from ort_strategy.torch_compat.shapes import size_hint
 
 _ELEMENTS_WORTH_FUSING = 2**23  # Eager takes several milliseconds to write these.
@@ -38,12 +39,21 @@ class Exporter:
     @suspecting_untested_torch()
     def export(
         self, gm: fx.GraphModule, example_inputs: Sequence[Any], region: str, cause: str
-    ) -> tuple[Callable[..., Any], Export]:
+    ) -> tuple[Callable[..., Any], Export, Binding | None]:
         adjust_guards(self.options.skip_check)
         say(self.debug, LogLevel.INFO, f"exporting {region}: {cause}")
         say(self.debug, LogLevel.DEVINFO, gm.graph)
-        export = Export(cause=cause, region=region, name=f"{self.debug.onnx_prefix or 'graph'}_{next(_numbers)}")
-        return compile_graph(gm, list(example_inputs), self.options, self.debug, export), export
+        export = self._new_export(region, cause)
+        compiled, binding = compile_graph(gm, list(example_inputs), self.options, self.debug, export)
+        return compiled, export, binding
+
+    def load(self, binding: Binding, region: str, cause: str) -> tuple[Callable[..., Any] | None, Export]:
+        say(self.debug, LogLevel.INFO, f"loading {region}: {cause}")
+        export = self._new_export(region, cause)
+        return load_graph(binding, self.options, self.debug, export), export
+
+    def _new_export(self, region: str, cause: str) -> Export:
+        return Export(cause=cause, region=region, name=f"{self.debug.onnx_prefix or 'graph'}_{next(_numbers)}")
 
     def for_subclasses(self, gm: fx.GraphModule, compiled: Callable[..., Any], export: Export) -> Callable[..., Any]:
         """For a graph whose tensor subclasses were traced as plain tensors."""
@@ -90,16 +100,29 @@ class FrameBackend:
         self.is_whole_call = self.is_fragment = False
         self.hidden_subclasses: Collection[type] = ()
         self.exports: list[Export] = []
+        self.traced: list[tuple[OutputGraph, Binding | None]] = []
+        """The graphs of the frame that is being converted. The converter takes them away."""
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if self.is_fragment and not _is_worth_exporting(gm, example_inputs):
             return self.exporter.leave_in_torch(gm)
-        compiled, export = self.exporter.export(gm, example_inputs, self.region, self.cause)
-        self.statistics.add_export(export)
-        self.exports.append(export)
+        compiled, export, binding = self.exporter.export(gm, example_inputs, self.region, self.cause)
+        self._add(export)
+        self.traced.append((InstructionTranslator.current_tx().output, binding))
         compiled = _else_in_python(compiled) if self.is_whole_call else compiled
         has_subclass = any(type(x) in self.hidden_subclasses for x in example_inputs)
         return self.exporter.for_subclasses(gm, compiled, export) if has_subclass else compiled
+
+    def load(self, binding: Binding) -> Callable[..., Any] | None:
+        """The graph of a whole call that another process has converted."""
+        compiled, export = self.exporter.load(binding, self.region, self.cause)
+        if compiled is not None:
+            self._add(export)
+        return compiled and _else_in_python(compiled)
+
+    def _add(self, export: Export) -> None:
+        self.statistics.add_export(export)
+        self.exports.append(export)
 
 
 def _is_worth_exporting(fragment: fx.GraphModule, inputs: Sequence[Any]) -> bool:

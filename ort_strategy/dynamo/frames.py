@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 import ort_strategy
+from ort_strategy.compiler.garbage import collections_postponed
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.arithmetic import not_sampled
@@ -31,6 +32,7 @@ from ort_strategy.dynamo.call_hooks import is_inner_call
 from ort_strategy.dynamo.causes import Cause
 from ort_strategy.dynamo.entry_frames import called_module, innermost_call, is_entry, name_of, new_entry, target_of
 from ort_strategy.dynamo.exporting import Exporter, FrameBackend
+from ort_strategy.dynamo.frame_cache import FrameEntry
 from ort_strategy.dynamo.graph_breaks import PendingBreaks
 from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.regions import WARN_AT, Region
@@ -59,6 +61,7 @@ from ort_strategy.torch_compat.private import (
     get_optimize_ddp_mode,
     graph_break_reasons,
     trace_rules,
+    wrap_guarded_code,
 )
 
 _ALL_IN_PYTHON = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
@@ -149,12 +152,12 @@ class FrameConverter:
                 raise LookAgain
             if whole_call and waited:
                 raise LookAgain
-            with warnings_as_set_by(self._debug), not_sampled():
+            with warnings_as_set_by(self._debug), not_sampled(), collections_postponed():
                 cause = self._cause(frame, history, region)
                 if not self._admits(region, cause, owner):
                     return _NOT_NOW
-                run_dynamo = functools.partial(_with_ddp_buckets(self._dynamo), frame, graph, Hooks(), state)
-                return self._convert(frame, run_dynamo, history, region, cause)
+                run_dynamo = functools.partial(_with_ddp_buckets(self._dynamo), frame, graph, frame_state=state)
+                return self._convert(frame, run_dynamo, state, history, region, cause)
         finally:
             lock.release()
 
@@ -196,7 +199,8 @@ class FrameConverter:
     def _convert(
         self,
         frame: DynamoFrameType,
-        run_dynamo: Callable[[], ConvertFrameReturn],
+        run_dynamo: Callable[..., ConvertFrameReturn],
+        state: dict[str, Any],
         history: _History,
         region: Region,
         cause: Cause,
@@ -223,7 +227,10 @@ class FrameConverter:
                 ),
                 symbolic_sizes(scope, self._model.root, resumed=resumed, resized=cause.is_inner_size),
             ):
-                result = self._trace(run_dynamo, scope if whole_call else {})
+                if whole_call:
+                    result = self._load_or_trace(frame, run_dynamo, state, history.seen_sizes)
+                else:
+                    result = run_dynamo(hooks=Hooks())
         except exc.BackendCompilerFailed as failure:
             # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
             self.pending_breaks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)
@@ -231,6 +238,7 @@ class FrameConverter:
         except Exception as failure:
             return self._give_up(region, owner, failure)
         finally:
+            backend.traced, backend.hidden_subclasses = [], ()
             breaks = [causes.graph_break(b.reason, b.user_stack) for b in graph_break_reasons[known_breaks:]]
             del graph_break_reasons[known_breaks:]
         for export in backend.exports[:1]:  # Tracing is part of what an export costs.
@@ -248,9 +256,29 @@ class FrameConverter:
             )
         return result
 
+    def _load_or_trace(
+        self, frame: DynamoFrameType, run_dynamo: Callable[..., ConvertFrameReturn], state: Any, sizes: SeenSizes
+    ) -> ConvertFrameReturn:
+        if _splits_at_ddp_buckets():
+            return self._trace(functools.partial(run_dynamo, hooks=Hooks()), frame.f_locals)
+        backend = self._backend
+        entry = FrameEntry(frame, backend.exporter.options)
+
+        def take(_guards: object) -> None:
+            if backend.traced and not backend.hidden_subclasses:
+                entry.take(backend.traced[-1][0])
+
+        with entry.ahead_of_other_processes():
+            if loaded := entry.load(backend.load, sizes, state):
+                return wrap_guarded_code(loaded)
+            with entry.recording():
+                result = self._trace(functools.partial(run_dynamo, hooks=Hooks(guard_export_fn=take)), frame.f_locals)
+            if result.guarded_code and backend.traced and (binding := backend.traced[-1][1]):
+                entry.store(result.guarded_code.code, binding, sizes)
+            return result
+
     def _trace(self, run_dynamo: Callable[[], ConvertFrameReturn], scope: Mapping[str, Any]) -> ConvertFrameReturn:
         """If that fails for a call that is given tensor subclasses, their own code may be why."""
-        self._backend.hidden_subclasses = ()
         try:
             return run_dynamo()
         except exc.Unsupported:
@@ -314,11 +342,16 @@ def _is_layer(code: types.CodeType) -> bool:
     return code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
 
 
-def _with_ddp_buckets(dynamo: convert_frame.ConvertFrameAssert) -> convert_frame.ConvertFrameAssert:
-    """Split graphs at DDP's buckets, so that communication overlaps backward. On a CPU both want the same cores."""
+def _splits_at_ddp_buckets() -> bool:
+    """That lets communication overlap backward. On a CPU, backward hands on its gradients in stages instead."""
     ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is None or ddp.device_type == "cpu" or get_optimize_ddp_mode() != "ddp_optimizer":
+    return ddp is not None and ddp.device_type != "cpu" and get_optimize_ddp_mode() == "ddp_optimizer"
+
+
+def _with_ddp_buckets(dynamo: convert_frame.ConvertFrameAssert) -> Callable[..., ConvertFrameReturn]:
+    if not _splits_at_ddp_buckets():
         return dynamo
+    ddp: Any = DistributedDataParallel._get_active_ddp_module()
     return dynamo._clone_with_backend(DDPOptimizer(ddp.bucket_bytes_cap, dynamo._torchdynamo_orig_backend).compile_fn)
 
 

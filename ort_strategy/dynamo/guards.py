@@ -12,11 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from ort_strategy.dynamo.assumptions import Check, unguarded_assumptions
+from ort_strategy.dynamo.assumptions import UnguardedAssumptions
 from ort_strategy.dynamo.checkpointing_hooks import has_no_others
 from ort_strategy.ops import bridges, registry
 from ort_strategy.options import SkipCheck
 from ort_strategy.torch_compat.dynamo import source_value
+from ort_strategy.torch_compat.guard_facts import Reader
 from ort_strategy.torch_compat.guards import clear_guards, distrust_dict_tags
 from ort_strategy.torch_compat.modules import owner_of
 from ort_strategy.torch_compat.private import (
@@ -41,7 +42,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
     output = InstructionTranslator.current_tx().output
     guards = output.guards
     replacements = {
-        GuardBuilder.GLOBAL_STATE: functools.partial(_guard_global_state, list(unguarded_assumptions(output))),
+        GuardBuilder.GLOBAL_STATE: functools.partial(guard_global_state, assumptions=UnguardedAssumptions.of(output)),
         # By default Dynamo takes a module that has no hooks to stay so, and a hook added later never fires.
         GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT: GuardBuilder.SEQUENCE_LENGTH,
     }
@@ -58,7 +59,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
         guards.add(guard, collect_debug_stack=False)
 
 
-def _guard_global_state(assumptions: Iterable[tuple[str, Check]], builder: GuardBuilder, guard: Guard) -> None:
+def guard_global_state(builder: GuardBuilder, guard: Guard, assumptions: UnguardedAssumptions) -> None:
     """Dynamo's guard on torch's settings, less the thread count, which concerns sessions. Ours join it."""
     manager = builder.check_fn_manager
     assert manager.output_graph is not None
@@ -68,7 +69,7 @@ def _guard_global_state(assumptions: Iterable[tuple[str, Check]], builder: Guard
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
     revisions = registry.revision(), bridges.revision()
     root.add_lambda_guard(lambda _: (registry.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
-    for failure, check in assumptions:
+    for failure, check in assumptions.checks(builder.scope["G"]):
         root.add_lambda_guard(check, [failure], None)
 
 
@@ -85,12 +86,16 @@ def _past_problem_type(guard: Guard, output: OutputGraph) -> Guard:
     if not (is_theirs and config in effects and effects.has_pending_mutation_of_attr(effects[config], "problem_type")):
         return guard
     settled = effects.load_attr(effects[config], "problem_type").as_python_constant()
+    return dataclasses.replace(guard, create_fn=functools.partial(_guard_unset_or, settled=settled), _hash=None)
 
-    def unset_or_settled(builder: Any, guard: Guard) -> None:
-        text = f"{guard.name} == {settled!r}"
-        builder.get_guard_manager(guard).add_lambda_guard(lambda value: value in (None, settled), [text], None)
 
-    return dataclasses.replace(guard, create_fn=unset_or_settled, _hash=None)
+def _guard_unset_or(builder: GuardBuilder, guard: Guard, settled: str) -> None:
+    check = functools.partial(_is_unset_or, settled=settled)
+    builder.get_guard_manager(guard).add_lambda_guard(check, [f"{guard.name} == {settled!r}"], None)
+
+
+def _is_unset_or(value: object, settled: str) -> bool:
+    return value in (None, settled)
 
 
 def _past_needless_hooks(guard: Guard, output: OutputGraph) -> Guard:
@@ -105,7 +110,15 @@ def _past_needless_hooks(guard: Guard, output: OutputGraph) -> Guard:
 
 def _guard_no_other_hooks(builder: GuardBuilder, guard: Guard) -> None:
     text = f"{guard.name}._forward_hooks is as before"
-    builder.get_guard_manager(guard).add_lambda_guard(lambda module: has_no_others(module._forward_hooks), [text], None)
+    builder.get_guard_manager(guard).add_lambda_guard(_has_no_other_hooks, [text], None)
+
+
+def _has_no_other_hooks(module: nn.Module) -> bool:
+    return has_no_others(module._forward_hooks)
+
+
+OWN_READERS: dict[Any, Reader] = {_guard_unset_or: _is_unset_or, _guard_no_other_hooks: _has_no_other_hooks}
+"""What each of the package's guards on a value asks of it."""
 
 
 def _count_against_owner(builder: GuardBuilder, guard: Guard) -> None:

@@ -19,7 +19,6 @@ from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.torch_compat.private import (
     current_graph_task_id,
     next_sequence_number,
-   
     pytree,
 )
 

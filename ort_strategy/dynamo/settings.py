@@ -18,6 +18,7 @@ from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 from ort_strategy.torch_compat.operators import overriding
 from ort_strategy.torch_compat.patches.conversion import dynamo_patched
 from ort_strategy.torch_compat.private import dynamo_config, get_error_on_graph_break, pgo, set_error_on_graph_break
+from ort_strategy.torch_compat.repeats import repeated_blocks_traced_once
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,
@@ -68,6 +69,7 @@ def dynamo_settings(
             ),
             overriding({op: functools.partial(_recurrent_layer, op) for op in RECURRENT_LAYERS}),
             dynamo_patched(),
+            repeated_blocks_traced_once(root),
         ):
             yield
     finally:

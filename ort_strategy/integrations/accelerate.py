@@ -17,11 +17,8 @@ from ort_strategy.options import Options
 
 def preparing_accelerator(callers: Iterable[FrameType]) -> Any:
     """The `Accelerator`, if it is what asks `torch.compile` for a whole model."""
-    for frame in callers:
-        module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in ("torch", "ort_strategy"):
-            return frame.f_locals.get("self") if module == "accelerate.accelerator" else None
-    return None
+    frame = next((each for each in callers if each.f_globals.get("__name__", "").startswith("accelerate.")), None)
+    return frame.f_locals["self"] if frame and frame.f_code.co_qualname == "Accelerator.prepare_model" else None
 
 
 def capture_prepared(model: Any, options: Options, accelerator: Any) -> Callable[..., Any]:

@@ -38,19 +38,21 @@ class Value:
         return f"<{self.op or 'input'}: {self.type}>"
 
 
+_CONTAINERS = (list, tuple, dict)
+
+
 def map_arguments(function: Callable[[Any], Any], arguments: Any) -> Any:
     """Apply `function` to every leaf of nested lists, tuples and dicts."""
-    if isinstance(arguments, list):
-        return [map_arguments(function, item) for item in arguments]
-    if isinstance(arguments, tuple):
-        return tuple(map_arguments(function, item) for item in arguments)
+    if not isinstance(arguments, _CONTAINERS):
+        return function(arguments)
     if isinstance(arguments, dict):
         return {key: map_arguments(function, item) for key, item in arguments.items()}
-    return function(arguments)
+    items = [map_arguments(function, x) if isinstance(x, _CONTAINERS) else function(x) for x in arguments]
+    return items if isinstance(arguments, list) else tuple(items)
 
 
 def leaves(arguments: Any) -> Iterator[Any]:
-    if isinstance(arguments, list | tuple | dict):
+    if isinstance(arguments, _CONTAINERS):
         for item in arguments.values() if isinstance(arguments, dict) else arguments:
             yield from leaves(item)
     else:
@@ -58,7 +60,16 @@ def leaves(arguments: Any) -> Iterator[Any]:
 
 
 def values_in(arguments: Any) -> list[Value]:
-    return [leaf for leaf in leaves(arguments) if isinstance(leaf, Value)]
+    """The leaves that are values. Every pass asks this of every node, so it does without generators."""
+    if not isinstance(arguments, _CONTAINERS):
+        return [arguments] if isinstance(arguments, Value) else []
+    found = []
+    for item in arguments.values() if isinstance(arguments, dict) else arguments:
+        if isinstance(item, Value):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS) and item:
+            found += values_in(item)
+    return found
 
 
 def substitute(arguments: Any, replacements: Mapping[Value, Any]) -> Any:
@@ -86,7 +97,7 @@ class Node:
 
     @property
     def inputs(self) -> list[Value]:
-        return values_in((self.args, self.kwargs))
+        return values_in(self.args) + values_in(self.kwargs) if self.kwargs else values_in(self.args)
 
     @property
     def output(self) -> Value:
@@ -168,7 +179,7 @@ class Graph:
         visited, self.nodes = self.nodes, []
         replacements: dict[Value, Any] = {}
         for node in visited:
-            if any(value in replacements for value in node.inputs):
+            if replacements and not replacements.keys().isdisjoint(node.inputs):
                 node.args, node.kwargs = substitute((node.args, node.kwargs), replacements)
             stand_ins = rule(node)
             if stand_ins is None:
@@ -184,7 +195,7 @@ class Graph:
         live = set(values_in(self.outputs))
         kept = []
         for node in reversed(self.nodes):
-            if node.ordered or not live.isdisjoint(values_in(node.outputs)):
+            if node.ordered or not live.isdisjoint(node.outputs):
                 kept.append(node)
                 live.update(node.inputs)
         self.nodes = kept[::-1]
@@ -212,7 +223,7 @@ class Graph:
         for node in self.nodes:
             if not defined.issuperset(node.inputs):
                 raise AssertionError(f"{node} reads a value that is not defined before it")
-            defined.update(values_in(node.outputs))
+            defined.update(node.outputs)
         if not defined.issuperset(values_in(self.outputs)):
             raise AssertionError("an output of the graph is not defined")
 

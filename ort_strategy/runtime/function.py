@@ -153,8 +153,10 @@ keep_in_python(cast(FunctionType, ORTFunction.backward))
 _apply = super(torch.autograd.Function, ORTFunction).apply
 
 
-def unwrapping_leftovers(function: Callable[..., Any], example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """For tensors that escaped from a transform. Dynamo guards on that, so other graphs need not look for them."""
-    if not any(isinstance(x, torch.Tensor) and is_functorch_wrapped_tensor(x) for x in example_inputs):
-        return function
+def is_leftover(argument: Any) -> bool:
+    """Whether it is a tensor that has escaped from a transform. Dynamo guards on that."""
+    return isinstance(argument, torch.Tensor) and is_functorch_wrapped_tensor(argument)
+
+
+def unwrapping_leftovers(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: function(*unwrap_dead_wrappers(arguments))

@@ -1,7 +1,7 @@
 """Runs a Dynamo graph again in eager torch, for the two things that a plan cannot give."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -20,9 +20,11 @@ Remembered = tuple[Sequence[Any], list[int | None]]
 class Replay:
     """Made while the graph is exported, so that it sees the autocast state that the graph is guarded on."""
 
-    def __init__(self, module: fx.GraphModule, signature: Signature, obstacle: str | None) -> None:
-        """`obstacle` says why a second run of the graph would differ from the first, if it would."""
-        self._function = module.forward
+    def __init__(
+        self, module: fx.GraphModule, function: Callable[..., Any], signature: Signature, obstacle: str | None
+    ) -> None:
+        """`function` runs `module`. `obstacle` says why a second run would differ from the first, if it would."""
+        self._function = function
         self._signature = signature
         self._autocast = {
             device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)

@@ -1,11 +1,15 @@
 """AOTAutograd."""
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import fx
+from torch._dispatch.python import suspend_functionalization
 from torch._functorch.aot_autograd import prepare_aot_module_simplified
+from torch._subclasses.functional_tensor import disable_functional_mode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 # Before 2.12: an argument for Inductor's CUDA graphs, which has no default.
 _REMOVED = {"boxed_forward_device_index"}.intersection(inspect.signature(prepare_aot_module_simplified).parameters)
@@ -16,3 +20,22 @@ def prepare_module(module: fx.GraphModule, inputs: Sequence[Any], decompositions
     flags: dict[str, Any] = {"keep_inference_input_mutations": False, "ignore_shape_env": False, "flatten": False}
     flags.update(dict.fromkeys(_REMOVED))
     return prepare_aot_module_simplified(module, inputs, None, decompositions, **flags)
+
+
+def module_like(module: fx.GraphModule, attributes: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    """A module of `graph`, which has the same inputs as Dynamo's `module`, with what Dynamo has noted of them."""
+    like = fx.GraphModule(attributes, graph)
+    like.meta.update(module.meta)
+    pairs = zip(module.graph.find_nodes(op="placeholder"), graph.find_nodes(op="placeholder"), strict=True)
+    for name, olds_and_news in {"_param_name_to_source": [(module, like)], "_dynamo_source": pairs}.items():
+        for old, new in olds_and_news:
+            if hasattr(old, name):
+                setattr(new, name, getattr(old, name))
+    return like
+
+
+@contextlib.contextmanager
+def apart_from_trace() -> Iterator[None]:
+    """In the middle of a trace: operators give plain fake tensors, and leave no node."""
+    with suspend_functionalization(), disable_functional_mode(), disable_proxy_modes_tracing():
+        yield

@@ -10,7 +10,8 @@ from torch.autograd import forward_ad
 from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
 from torch._dynamo.eval_frame import _callback_from_stance as callback_from_stance
 from torch._dynamo.eval_frame import always_optimize_code_objects, skip_code
-from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy, GuardedCode
+from torch._dynamo.types import wrap_guarded_code
 
 # Converting a frame, with settings of our own.
 from torch._dynamo import config as dynamo_config
@@ -69,6 +70,9 @@ from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.numbers import int_oo
+
+# The fields of a code object, in the order of its constructor.
+from torch._dynamo.bytecode_transformation import get_code_keys
 
 # The settings and definitions that go into the cache key.
 from torch._C import _VariableFunctions as VariableFunctions

@@ -36,3 +36,12 @@ def size_hint(size: Any) -> int:
         return size.node.hint
     hints = size.node.shape_env.backed_var_to_val
     return int(size.node.expr.xreplace({symbol: hints.get(symbol, 2) for symbol in size.node.expr.free_symbols}))
+
+
+def expression_of(size: Any) -> Any:
+    """A number that may be symbolic, as something that compares without adding a guard."""
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+
+
+def layout_expressions(x: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(map(expression_of, x.shape)), tuple(map(expression_of, x.stride())), expression_of(x.storage_offset())

@@ -1,6 +1,8 @@
 """Everything on torch's side that decides what tracing a Dynamo graph gives."""
 
 import functools
+import hashlib
+import operator
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
@@ -11,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.aot.conversion import origin_of
 from ort_strategy.torch_compat.aot import prepare_module
+from ort_strategy.torch_compat.guard_facts import LITERALS
 from ort_strategy.torch_compat.operators import autocast_dtypes
 from ort_strategy.torch_compat.private import (
     OPDEFS,
@@ -27,6 +30,7 @@ from ort_strategy.torch_compat.private import (
     kernels_from_python,
     shape_config,
 )
+from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BUILT_IN = {"aten", "prims", "ort_strategy"}
@@ -41,33 +45,42 @@ class Uncacheable(Exception):
     """A graph depends on something that a key cannot cover."""
 
 
-def describe_graph(module: fx.GraphModule) -> Any:
-    """The calls of a graph, with the lines that they come from. The names of its nodes make no difference."""
-    positions = {node: ("node", position) for position, node in enumerate(module.graph.nodes)}
+def describe_graph(module: fx.GraphModule) -> tuple[str, list[Any]]:
+    """The calls of a graph, with the lines that they come from, and the objects that this text refers to by number.
 
-    def describe(node: fx.Node) -> Any:
-        target: Any = None if node.op == "placeholder" else node.target
-        if node.op == "call_method":
-            target = target, getattr(torch.Tensor, target, None)
-        elif node.op in ("get_attr", "call_module"):
-            target = functools.reduce(getattr, target.split("."), module)
-            target = describe_graph(target) if isinstance(target, fx.GraphModule) else target
-        origin = origin_of(node, "", backward=False)
-        arguments = fx.node.map_aggregate((node.args, node.kwargs), plain)
-        return node.op, target, _with_plain_containers(arguments), origin.source, origin.module
+    The names of its nodes make no difference.
+    """
+    objects: dict[int, tuple[_Word, Any]] = {}
 
-    def plain(argument: Any) -> Any:
-        return positions[argument] if isinstance(argument, fx.Node) else _expression(argument)
+    def refer_to(item: Any) -> Any:
+        if isinstance(item, fx.GraphModule):
+            return describe(item)
+        if type(item) in LITERALS or isinstance(item, _SYMBOLIC):
+            return expression_of(item)
+        return objects.setdefault(id(item), (_Word(f"object{len(objects)}"), item))[0]
 
-    return [describe(node) for node in module.graph.nodes], module.meta.get("_checkpoint_context_fn")
+    @functools.cache
+    def describe(part: fx.GraphModule) -> _Word:
+        positions = {node: _Word(f"%{position}") for position, node in enumerate(part.graph.nodes)}
+        lines = [refer_to(part.meta.get("_checkpoint_context_fn"))]
+        for node in positions:
+            target: Any = None if node.op == "placeholder" else node.target
+            if node.op == "call_method":
+                target = target, getattr(torch.Tensor, target, None)
+            elif node.op in ("get_attr", "call_module"):
+                target = operator.attrgetter(target)(part)
+            origin, call = origin_of(node, "", backward=False), (target, node.args, node.kwargs)
+            words = fx.node.map_aggregate(call, lambda x: positions[x] if isinstance(x, fx.Node) else refer_to(x))
+            lines.append((node.op, words, origin.source, origin.module))
+        return _Word(hashlib.blake2b(repr(lines).encode()).hexdigest())
+
+    return str(describe(module)), [item for _, item in objects.values()]
 
 
-def _with_plain_containers(item: Any) -> Any:
-    if isinstance(item, dict):
-        return {key: _with_plain_containers(part) for key, part in item.items()}
-    if isinstance(item, list) or type(item) is tuple:
-        return (list if isinstance(item, list) else tuple)(map(_with_plain_containers, item))
-    return item
+class _Word(str):
+    """It stands in a text without quotes, so that no string of the graph's can be taken for it."""
+
+    __repr__ = str.__str__
 
 
 def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -81,22 +94,17 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     storages: dict[StorageWeakRef, int] = {}
 
     def describe(x: torch.Tensor) -> Any:
-        layout = [*map(_expression, x.shape)], [*map(_expression, x.stride())], _expression(x.storage_offset())
         flags = x.requires_grad, x.is_leaf, x._is_view(), x.is_conj(), x.is_neg(), x.is_inference()
         identity = identities.setdefault(id(x), len(identities))
         storage = storages.setdefault(StorageWeakRef(x.untyped_storage()), len(storages))
-        return x.dtype, x.device, layout, flags, identity, storage
+        return x.dtype, x.device, layout_expressions(x), flags, identity, storage
 
-    return [describe(x) if isinstance(x, torch.Tensor) else _expression(x) for x in fakes]
+    return repr([describe(x) if isinstance(x, torch.Tensor) else expression_of(x) for x in fakes])
 
 
 def share_memory(inputs: Sequence[Any]) -> bool:
     storages = [StorageWeakRef(x.untyped_storage()) for x in inputs if isinstance(x, torch.Tensor)]
     return len(set(storages)) < len(storages)
-
-
-def _expression(item: Any) -> Any:
-    return item.node.expr if isinstance(item, _SYMBOLIC) else item
 
 
 def describe_settings() -> Any:

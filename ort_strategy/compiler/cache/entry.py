@@ -1,12 +1,8 @@
 """One Dynamo graph's place in the cache. Whatever goes wrong here is a miss, never a failed export."""
 
 import contextlib
-import logging
-import pickle
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import sympy
@@ -20,16 +16,23 @@ from ort_strategy.compiler.cache.assumptions import (
     restart_with_constant,
 )
 from ort_strategy.compiler.cache.fingerprint import fingerprint
-from ort_strategy.compiler.cache.folder import Folder
-from ort_strategy.compiler.cache.key import key_of, registrations
-from ort_strategy.errors import ORTWarning
+from ort_strategy.compiler.cache.key import Dependencies, key_of, registrations
+from ort_strategy.compiler.cache.store import Store, failure_reported_to, log
 from ort_strategy.ops.backend import Backend
 from ort_strategy.options import Options
 
 T = TypeVar("T")
 
-_log = logging.getLogger("ort_strategy.cache")
-_warned_of: set[Path] = set()
+
+@dataclass(frozen=True)
+class Location:
+    key: str
+    facts: list[sympy.Basic]
+    """What tracing assumed beyond the key. Graphs that differ in this are variants of one key."""
+
+    @property
+    def variant(self) -> str:
+        return fingerprint(self.facts)[:8]
 
 
 @dataclass(frozen=True)
@@ -40,32 +43,43 @@ class _Restart:
 
 
 class Entry:
-    """Without a key, it finds nothing and stores nothing."""
+    """Without a location, it finds nothing and stores nothing."""
 
     def __init__(self, options: Options, backend: Backend) -> None:
         self._options, self._backend = options, backend
-        self._key: str | None = None
-        self._facts: list[sympy.Basic] = []
-        """What tracing assumed beyond the key. Graphs that differ in this are variants of one key."""
+        self.location: Location | None = None
+        self.dependencies: Dependencies | None = None
 
-    def find_or_trace(self, module: fx.GraphModule, inputs: Sequence[Any], trace: Callable[[], T]) -> tuple[T, bool]:
-        """What `trace` gives, and whether it was spared. Either way Dynamo learns what it has to guard."""
+    def describe(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        """Make it the entry of the graph that Dynamo is converting."""
         if self._options.save_ir:  # A hit would skip the passes that the user wants to see.
-            return trace(), False
-        with self._or_uncached():
-            self._folder = Folder.at(self._options.cache_dir)
-            self._registrations = registrations()
-            assumptions = Assumptions()
-            self._key = key_of(module, inputs, assumptions, self._options, self._backend)
-        if self._key is None:
-            return trace(), False
+            return
+        with failure_reported_to(self.give_up):
+            self._store, self._registrations = Store(self._options.cache_dir), registrations()
+            key, self.dependencies = key_of(module, inputs, Assumptions(), self._options, self._backend)
+            self.location = Location(key, [])
 
-        for facts, content in self._variants(self._key):
+    def open(self, location: Location, dependencies: Dependencies) -> bool:
+        """Make it the entry of a graph that another process converted, unless what that depends on has changed."""
+        self._store, self._registrations = Store(self._options.cache_dir), registrations()
+        if Dependencies.of(dependencies.callees, self._options, self._backend).digest == dependencies.digest:
+            self.location = location
+        return self.location is not None
+
+    def ahead_of_other_processes(self) -> contextlib.AbstractContextManager[None]:
+        return self._store.ahead_of_other_processes(self.location.key) if self.location else contextlib.nullcontext()
+
+    def find_or_trace(self, trace: Callable[[], T]) -> tuple[T, bool]:
+        """What `trace` gives, and whether it was spared. Either way Dynamo learns what it has to guard."""
+        if self.location is None:
+            return trace(), False
+        key, assumptions = self.location.key, Assumptions()
+        for facts, content in self._store.variants(key):
             if assumptions.hold(facts):
                 if isinstance(content, _Restart):
                     restart_with_constant(content.floats)
                 assumptions.adopt(facts)
-                self._facts = facts
+                self.location = Location(key, facts)
                 return content, True
 
         known = set(assumptions.facts())
@@ -74,49 +88,22 @@ class Entry:
         except FloatsAreConstants:
             self.store(_Restart(constant_floats()))
             raise
-        self._facts = [fact for fact in assumptions.facts() if fact not in known]
+        self.location = self.location and Location(key, [fact for fact in assumptions.facts() if fact not in known])
         return content, False
 
+    def read(self) -> Any:
+        """What is stored there now, if anything is."""
+        found = self.location and self._store.read(self.location.key, self.location.variant)
+        return found[1] if found and not isinstance(found[1], _Restart) else None
+
     def store(self, content: object) -> None:
-        with self._or_uncached():
+        with failure_reported_to(self.give_up):
             # A symbolic may read a variable that has changed since the key was made.
-            if self._key and registrations() != self._registrations:
+            if self.location and registrations() != self._registrations:
                 self.give_up("what its symbolics or gradients refer to has changed")
-            if self._key:
-                payload = pickling.dumps((self._facts, content))
-                with self._or_warn():
-                    self._folder.write(self._key, fingerprint(self._facts)[:8], payload)
+            if place := self.location:
+                self._store.write(place.key, place.variant, pickling.dumps((place.facts, content)))
 
     def give_up(self, reason: object) -> None:
-        _log.info("A graph is not cached: %s", reason)
-        self._key = None
-
-    def _variants(self, key: str) -> Iterator[tuple[list[sympy.Basic], Any]]:
-        files = []
-        with self._or_warn():
-            files = self._folder.variants(key)
-        for file in files:
-            variant = None
-            with self._or_warn(), contextlib.suppress(FileNotFoundError):
-                variant = pickle.loads(self._folder.read(file))
-            if variant:
-                yield variant
-
-    @contextlib.contextmanager
-    def _or_uncached(self) -> Iterator[None]:
-        try:
-            yield
-        except Warning:  # The user has turned warnings into errors.
-            raise
-        except Exception as error:  # The user's objects may fail in any way when they are looked into.
-            self.give_up(error)
-
-    @contextlib.contextmanager
-    def _or_warn(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self._folder.path not in _warned_of:
-                _warned_of.add(self._folder.path)
-                message = f"The cache in {self._folder.path} could not be used, so start-up takes longer: {error}"
-                warnings.warn(message, ORTWarning, stacklevel=1)
+        log.info("A graph is not cached: %s", reason)
+        self.location = None

@@ -18,6 +18,7 @@ import sympy
 import torch
 
 from ort_strategy.compiler.cache.description import Uncacheable, is_operator, operator_definition
+from ort_strategy.torch_compat.guard_facts import LITERALS
 
 # These are known by their version, which the key holds.
 _LIBRARIES = {"torch", "ort_strategy", "numpy", "sympy", "onnx", "onnx_ir"}
@@ -29,10 +30,8 @@ _OPEN_ENDED = {"__import__", "eval", "exec", "globals", "input", "open"}
 _READERS = {"from_file", "fromfile", "genfromtxt", "load", "load_model", "load_tensor", "loadtxt", "memmap", "open"}
 _READERS |= {"read_bytes", "read_text"}
 
-_LITERALS = {bool, int, float, complex, str, bytes, range, type(None), type(...), torch.dtype, torch.device}
-_LITERALS |= {torch.layout, torch.memory_format}
-_CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__firstlineno__", "__dataclass_fields__", "__dataclass_params__"}
-_CLASS_BOOKKEEPING |= {"__slotnames__", "_abc_impl", "_autograd_function_id", "_backward_cls"}
+CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__firstlineno__", "__dataclass_fields__", "__dataclass_params__"}
+CLASS_BOOKKEEPING |= {"__slotnames__", "_abc_impl", "_autograd_function_id", "_backward_cls"}
 _MADE_AT_RUN_TIME = 1 << 9  # CPython's flag for a heap type.
 _MAX_ELEMENTS = 2**20
 _MAX_OBJECTS = 20_000
@@ -52,7 +51,7 @@ class _Walk:
 
     def add(self, item: Any) -> None:
         kind = type(item)
-        if kind in _LITERALS:
+        if kind in LITERALS:
             self._write(repr(item))
         elif kind in (tuple, list, dict):
             self._write(f"{kind.__name__} of {len(item)}")
@@ -142,7 +141,7 @@ def _built_in_parts(function: types.BuiltinFunctionType) -> Any:
 def _class_parts(kind: type) -> Any:
     if _is_known_by_name(kind) or (_is_trusted(kind.__module__) and not kind.__flags__ & _MADE_AT_RUN_TIME):
         return kind.__module__, kind.__qualname__
-    members = {name: member for name, member in vars(kind).items() if name not in _CLASS_BOOKKEEPING}
+    members = {name: member for name, member in vars(kind).items() if name not in CLASS_BOOKKEEPING}
     return kind.__qualname__, kind.__bases__, members
 
 

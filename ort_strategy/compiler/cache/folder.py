@@ -7,12 +7,16 @@ import re
 import stat
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+import filelock
 
 MAX_BYTES = 512 * 2**20
 MAX_FILES = 2000
 
+_LONGEST_WAIT = 300  # Seconds. The process that holds a lock may have been stopped.
 _FORMAT = b"ort-strategy cache\n"
 # The user may name a folder that holds other things. Those are never read, counted or removed.
 _OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.plan(\.\w+\.draft)?")
@@ -37,6 +41,28 @@ class Folder:
                 caches = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
             path = caches / "ort-strategy"
         return cls(path.absolute())
+
+    def file(self, key: str, variant: str) -> Path:
+        return self.path / f"{key}-{variant}.plan"
+
+    @contextlib.contextmanager
+    def first_come(self, key: str) -> Iterator[None]:
+        """The first process holds a lock within this block. The others wait for it, and then go on side by side."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.check()
+        file = self.path / f"{key}.lock"
+        lock = filelock.FileLock(file, mode=0o600)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            with lock.acquire(_LONGEST_WAIT):
+                pass
+        try:
+            yield
+        finally:
+            lock.release()
+            with contextlib.suppress(OSError):
+                file.unlink()
 
     def variants(self, key: str) -> list[Path]:
         return [file for file in self.files(key) if file.suffix == ".plan"]
@@ -70,7 +96,7 @@ class Folder:
         """A reader sees a whole file or none, however many ranks write it at once."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.check()
-        file = self.path / f"{key}-{variant}.plan"
+        file = self.file(key, variant)
         descriptor, draft = tempfile.mkstemp(dir=self.path, prefix=f"{file.name}.", suffix=".draft")
         try:
             with open(descriptor, "wb") as stream:

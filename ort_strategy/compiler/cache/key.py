@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +49,29 @@ def registrations() -> str:
     )
 
 
+def circumstances(options: Options) -> str:
+    """All that is the same for any graph that is compiled now. Raises if some of it cannot be seen."""
+    chosen = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _OPTIONS_OUTSIDE_PLANS}
+    return fingerprint([_INSTALLATION, chosen, registrations(), description.describe_settings()])
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    """The functions and operators that a graph names, but whose insides it does not show."""
+
+    callees: list[Any]
+    digest: str
+
+    @classmethod
+    def of(cls, callees: list[Any], options: Options, backend: Backend) -> "Dependencies":
+        return cls(callees, fingerprint([circumstances(options), backend, callees]))
+
+
 def key_of(
     module: fx.GraphModule, inputs: Sequence[Any], assumptions: Assumptions, options: Options, backend: Backend
-) -> str:
+) -> tuple[str, Dependencies]:
     """Raises if there is any doubt that the key would cover everything."""
-    chosen = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _OPTIONS_OUTSIDE_PLANS}
-    traced = (
-        description.describe_settings(),
-        description.describe_graph(module),
-        description.describe_inputs(module, inputs),
-    )
-    return fingerprint([_INSTALLATION, backend, chosen, registrations(), traced, assumptions.describe()])
+    text, callees = description.describe_graph(module)
+    dependencies = Dependencies.of(callees, options, backend)
+    traced = text, description.describe_inputs(module, inputs), assumptions.describe()
+    return fingerprint([dependencies.digest, traced]), dependencies

@@ -1,13 +1,21 @@
-"""Pickles plans and graphs, which name torch's operators."""
+"""Pickles plans, graphs and guards, which name torch's operators and hold code."""
 
 import functools
+import importlib
 import io
 import pickle
-from typing import Any
+from traceback import FrameSummary
+from types import CodeType, ModuleType
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import fx
 
 from ort_strategy.compiler.cache.description import Uncacheable, is_operator, operator_name
+from ort_strategy.torch_compat.private import Source, get_code_keys
+from ort_strategy.torch_compat.sources import constructor_arguments
+
+T = TypeVar("T")
 
 
 def dumps(item: object) -> bytes:
@@ -16,14 +24,72 @@ def dumps(item: object) -> bytes:
     return stream.getvalue()
 
 
+class Deferred(Generic[T]):
+    """Something large that a process may never need."""
+
+    def __init__(self, content: T | None, pickled: bytes = b"") -> None:
+        self._content, self._pickled = content, pickled
+
+    def get(self) -> T:
+        content = self._content
+        return pickle.loads(self._pickled) if content is None else content
+
+    def compact(self) -> None:
+        """Keep only its pickle, if it has one."""
+        self._content = None if self._pickled else self._content
+
+    def __reduce__(self) -> Any:
+        self._pickled = self._pickled or dumps(self._content)
+        return Deferred, (None, self._pickled)
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
-        if is_operator(item):
-            return _operator, (operator_name(item),)
-        if isinstance(item, torch.nn.Module | torch.Tensor) and type(item) is not torch.Tensor:
-            raise Uncacheable(f"it holds a {type(item).__name__}")
-        return NotImplemented
+        match item:
+            case Source():  # Its state would include its hash, which holds only in this process.
+                return type(item), constructor_arguments(item)
+            case FrameSummary():
+                return _frame_summary, (item.filename, item.lineno, item.name)
+            case CodeType():
+                return _code, tuple(getattr(item, name) for name in get_code_keys())
+            case ModuleType():
+                return importlib.import_module, (item.__name__,)
+            case fx.GraphModule():
+                return _graph_module, _parts(item)
+            case torch.nn.Module() | torch.Tensor() if type(item) is not torch.Tensor:
+                raise Uncacheable(f"it holds a {type(item).__name__}")
+        return (_operator, (operator_name(item),)) if is_operator(item) else NotImplemented
 
 
 def _operator(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def _frame_summary(file: str, line: int, name: str) -> FrameSummary:
+    return FrameSummary(file, line, name, lookup_line=False)
+
+
+def _code(*fields: Any) -> CodeType:
+    return CodeType(*fields)
+
+
+class _Position(int):
+    """Of a node in its graph."""
+
+
+def _parts(module: fx.GraphModule) -> tuple[Any, ...]:
+    """torch's own pickle of one would trace its code again, which fails for higher-order operators."""
+    positions: dict[fx.Node, Any] = {node: _Position(i) for i, node in enumerate(module.graph.nodes)}
+    nodes = [(x.op, x.target, *fx.map_arg((x.args, x.kwargs), positions.__getitem__)) for x in positions]
+    held = {name: getattr(module, name) for op, name, *_ in nodes if op in ("get_attr", "call_module")}
+    return nodes, held, {key: x for key, x in module.meta.items() if key == "_checkpoint_context_fn"}
+
+
+def _graph_module(described: list[Any], held: dict[str, Any], meta: dict[str, Any]) -> fx.GraphModule:
+    graph, nodes = fx.Graph(), list[fx.Node]()
+    for op, target, *arguments in described:
+        args, kwargs = fx.node.map_aggregate(arguments, lambda x: nodes[x] if type(x) is _Position else x)
+        nodes.append(graph.create_node(op, target, args, kwargs))
+    module = fx.GraphModule(held, graph)
+    module.meta.update(meta)
+    return module

@@ -1,0 +1,189 @@
+"""A repeated block is differentiated once. The graph around it sees one operator, whose IR is inlined afterwards."""
+
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+
+from ort_strategy.aot.conversion import module_name
+from ort_strategy.aot.joint import Joint
+from ort_strategy.ir import Graph, Node, Origin, Signature, Value, values_in
+from ort_strategy.ir.graph import substitute
+from ort_strategy.ir.layout import root_of
+from ort_strategy.torch_compat.aot import apart_from_trace
+from ort_strategy.torch_compat.modes import computing_mode
+from ort_strategy.torch_compat.private import suggest_memory_format
+from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
+
+_library = torch.library.Library("ort_strategy", "FRAGMENT")
+# The last result stands for what the block saves. The tag keeps it in order, as it may draw random numbers.
+_library.define("block(int call, Tensor[] inputs) -> Tensor[]", tags=[torch.Tag.nondeterministic_seeded])
+_library.define("block_backward(int call, Tensor saved, Tensor[] gradients) -> Tensor[]")
+_BLOCK, _BLOCK_BACKWARD = torch.ops.ort_strategy.block.default, torch.ops.ort_strategy.block_backward.default
+
+
+@dataclass(frozen=True)
+class _Call:
+    joint: Joint
+    paths: tuple[str, str]
+    """Of the module that was traced, and of the one that is called."""
+
+
+_calls: ContextVar[list[_Call]] = ContextVar("calls")
+
+
+@contextlib.contextmanager
+def tracing_blocks() -> Iterator[None]:
+    token = _calls.set([])
+    try:
+        yield
+    finally:
+        _calls.reset(token)
+
+
+class Block(nn.Module):
+    """Stands for a subgraph while the graph that calls it is traced."""
+
+    def __init__(self, differentiate: Callable[..., Joint], subgraph: fx.GraphModule, path: str) -> None:
+        super().__init__()
+        self._differentiate, self._subgraph, self._path = differentiate, subgraph, path
+        self._joints: dict[Hashable, Joint | None] = {}
+
+    def forward(self, path: str, *inputs: Any) -> Sequence[Tensor]:
+        key = computing_mode(), *map(_kind, inputs)
+        if key not in self._joints:
+            self._joints[key] = self._trace(inputs)
+        if (joint := self._joints[key]) is None or _changes_shared_memory(joint.signature, inputs):
+            return fx.Interpreter(self._subgraph).run(*inputs)
+        calls, changed = _calls.get(), [inputs[position] for position in joint.signature.mutated]
+        calls.append(_Call(joint, (module_name(self._path), module_name(path))))
+        results = _BlockFunction.apply(len(calls) - 1, *inputs)
+        for old, new in zip(changed, results, strict=False):
+            old.copy_(new)
+        return results[len(changed) :]
+
+    def _trace(self, inputs: Sequence[Any]) -> Joint | None:
+        if not all(_is_plain(x) for x in inputs if isinstance(x, Tensor)):
+            return None
+        with apart_from_trace():
+            fresh = [_like(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs]
+            joint = self._differentiate(self._subgraph, fresh)
+        return joint if joint.is_self_contained and all(map(_is_plain, joint.result_examples)) else None
+
+
+class _BlockFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: int, *inputs: Any) -> tuple[Tensor, ...]:
+        *results, ctx.saved = _BLOCK(call, [x for x in inputs if isinstance(x, Tensor)])
+        ctx.call, differentiable = call, _calls.get()[call].joint.signature.differentiable
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for position, x in enumerate(results) if position not in differentiable))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        joint = _calls.get()[ctx.call].joint
+        given = [gradients[position] for position in joint.signature.differentiable]
+        formats = map(suggest_memory_format, joint.tangent_examples)
+        tangents = [x.contiguous(memory_format=each) for x, each in zip(given, formats, strict=True) if x is not None]
+        if len(tangents) < len(given):
+            raise NotImplementedError("a result of a block gets no gradient")
+        found = iter(_BLOCK_BACKWARD(ctx.call, ctx.saved, tangents))
+        return None, *(None if x is None else next(found) for x in joint.gradient_examples)
+
+
+@torch.library.register_fake(_BLOCK, lib=_library)
+def _results(call: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [*map(_like, _calls.get()[call].joint.result_examples), torch.empty(0)]
+
+
+@torch.library.register_fake(_BLOCK_BACKWARD, lib=_library)
+def _gradients(call: int, saved: Tensor, gradients: Sequence[Tensor]) -> list[Tensor]:
+    return [_like(x) for x in _calls.get()[call].joint.gradient_examples if x is not None]
+
+
+def _like(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.layout is torch.strided and not (
+        x.is_nested or x.is_conj() or x.is_neg() or expression_of(x.storage_offset())
+    )
+
+
+def _kind(x: Any) -> Hashable:
+    if not isinstance(x, Tensor):
+        return expression_of(x)
+    return _is_plain(x) and (x.dtype, x.device, x.requires_grad, layout_expressions(x))
+
+
+def _changes_shared_memory(signature: Signature, inputs: Sequence[Any]) -> bool:
+    changed = [inputs[position] for position in signature.mutated]
+    bases = [x if x._base is None else x._base for x in inputs if isinstance(x, Tensor)] if changed else []
+    return any(x._base is not None or sum(base is x for base in bases) > 1 for x in changed)
+
+
+def inline_blocks(graph: Graph, symbols: Collection[sympy.Symbol]) -> None:
+    """`symbols` are those that the graph can read off its inputs."""
+    calls, converted = _calls.get(), dict[Joint, Graph]()
+    instances: dict[Value, _Instance] = {}
+
+    def rule(node: Node) -> Sequence[Any] | None:
+        if node.op is _BLOCK_BACKWARD:
+            return instances[node.args[1]].backward(node.args[2])
+        if node.op is not _BLOCK:
+            return None
+        call, saved = calls[node.args[0]], node.outputs[-1]
+        if call.joint not in converted:
+            converted[call.joint] = _block_graph(call.joint, symbols)
+        instances[saved] = _Instance(graph, converted[call.joint], call)
+        return [*instances[saved].forward(node.args[1]), saved]
+
+    graph.rewrite(rule)
+
+
+def _block_graph(joint: Joint, symbols: Collection[sympy.Symbol]) -> Graph:
+    graph = joint.convert(symbols)
+    if any(node.binds for node in graph.nodes):
+        raise NotImplementedError("a size in a block depends on the data")
+    for result in graph.outputs[: joint.signature.results]:
+        if (node := root_of(result).node) is not None:  # The next checkpoint would keep it, as its input.
+            node.origin = replace(node.origin, checkpointed=False)
+    return graph
+
+
+class _Instance:
+    """Appends copies of a block's nodes to the graph that calls it."""
+
+    def __init__(self, graph: Graph, block: Graph, call: _Call) -> None:
+        self._graph, self._block, self._signature, self._paths = graph, block, call.joint.signature, call.paths
+        self._copies: dict[Value, Value] = {}
+        self._origins: dict[Origin, Origin] = {}
+
+    def forward(self, arguments: Sequence[Value]) -> list[Value]:
+        self._copy(self._block.inputs[: self._signature.arguments], arguments, backward=False)
+        return substitute(self._block.outputs[: self._signature.results], self._copies)
+
+    def backward(self, tangents: Sequence[Value]) -> list[Value]:
+        self._copy(self._block.inputs[self._signature.arguments :], tangents, backward=True)
+        return substitute(values_in(self._block.outputs[self._signature.results :]), self._copies)
+
+    def _copy(self, inputs: Sequence[Any], given: Sequence[Value], backward: bool) -> None:
+        copies = self._copies
+        copies.update(zip(values_in(inputs), given, strict=True))
+        for node in self._block.nodes:
+            if node.origin.backward == backward:
+                args, kwargs = substitute((node.args, node.kwargs), copies)
+                outputs = [copies.setdefault(x, Value(x.type)) if isinstance(x, Value) else x for x in node.outputs]
+                self._graph.nodes.append(Node(node.op, args, kwargs, tuple(outputs), self._origin(node), node.ordered))
+
+    def _origin(self, node: Node) -> Origin:
+        if node.origin not in self._origins:
+            self._origins[node.origin] = replace(node.origin, module=node.origin.module.replace(*self._paths, 1))
+        return self._origins[node.origin]

@@ -1,0 +1,38 @@
+"""An export makes millions of objects. Python's collector would walk all of the process's several times over."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+_THRESHOLDS = 20_000, 10, 1_000_000
+_WORTH_A_COLLECTION = 3.0  # Seconds of exporting.
+
+_postponing = threading.Lock()
+
+
+@contextlib.contextmanager
+def collections_postponed() -> Iterator[None]:
+    """Full ones, until the end of the outermost such block."""
+    if not (gc.isenabled() and _postponing.acquire(blocking=False)):
+        yield
+        return
+    thresholds, start = gc.get_threshold(), time.perf_counter()
+    gc.set_threshold(*_THRESHOLDS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        _postponing.release()
+    if time.perf_counter() - start > _WORTH_A_COLLECTION:
+        gc.collect()
+        release_free_pages()
+
+
+def release_free_pages() -> None:
+    """glibc keeps them for its own later use, but sessions allocate elsewhere."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

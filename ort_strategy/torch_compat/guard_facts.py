@@ -1,0 +1,90 @@
+"""What each kind of guard asks of a value. Dynamo traces two frames alike if their guards find the same facts."""
+
+import functools
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._guards import Guard, Source
+
+from ort_strategy.torch_compat.sources import MISSING, Values
+
+Reader = Callable[..., Any]
+"""Takes the value, and the keywords of the guard."""
+
+LITERALS = {bool, int, float, complex, str, bytes, range, type(None), type(...), torch.dtype, torch.device}
+LITERALS |= {torch.layout, torch.memory_format}
+
+
+class UnknownGuard(Exception):
+    """What a guard asks is not known here."""
+
+
+class Same:
+    """A fact that only this very object satisfies."""
+
+    __slots__ = ("item",)
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.item is self.item
+
+    def __hash__(self) -> int:
+        return id(self.item)
+
+
+def constant(value: Any) -> Any:
+    """Its text tells 1 from 1.0, and NaN equals itself there."""
+    if type(value) in LITERALS:
+        return repr(value)
+    if type(value) in (tuple, list, torch.Size):
+        return type(value).__name__, *map(constant, value)
+    return Same(value)
+
+
+def keys(mapping: Any, **_: Any) -> Any:
+    return constant(list(dict.keys(mapping) if isinstance(mapping, dict) else mapping.keys()))
+
+
+def _tensor(x: torch.Tensor, **_: Any) -> Any:
+    """Its guard has sizes and strides of its own, some of which may vary."""
+    return repr((x.dtype, x.device, x.requires_grad, x.ndim, torch._C._dispatch_keys(x).raw_repr()))
+
+
+_READERS_BY_KINDS: dict[str, Reader] = {
+    "TYPE_MATCH NOT_NONE_MATCH WEAKREF_ALIVE": lambda x, **_: None,
+    "ID_MATCH FUNCTION_MATCH CLASS_MATCH MODULE_MATCH BUILTIN_MATCH NN_MODULE": lambda x, **_: Same(x),
+    "CLOSURE_MATCH": lambda x: Same(x.__code__ if type(x) is FunctionType else x),
+    "EQUALS_MATCH CONSTANT_MATCH CONSTANT_SUBCLASS_MATCH BOOL_MATCH NONE_MATCH": lambda x, **_: constant(x),
+    # Before 2.12, its source is the attribute itself.
+    "HASATTR": lambda x, attr=None: attr and hasattr(x, attr),
+    "NOT_PRESENT_IN_GENERIC_DICT": lambda x, attr: attr in vars(x),
+    "DICT_CONTAINS DICT_NOT_CONTAINS": lambda x, key, **_: dict.__contains__(x, key),
+    "SET_CONTAINS SET_NOT_CONTAINS": lambda x, key, **_: key in x,
+    "SEQUENCE_LENGTH EMPTY_NN_MODULE_HOOKS_DICT": len,
+    "DICT_KEYS_MATCH MAPPING_KEYS_CHECK": keys,
+    "DICT_VERSION": lambda x: constant(list(x.items())),
+    "DUPLICATE_INPUT": lambda x, source_b: x is source_b,
+    "TENSOR_MATCH": _tensor,
+}
+_READERS = {kind: reader for kinds, reader in _READERS_BY_KINDS.items() for kind in kinds.split()}
+
+
+def fact(guard: Guard, values: Values, own_readers: Mapping[Any, Reader] = {}) -> Any:
+    """`own_readers` are for the functions that build guards of the package's own."""
+    value, create = values[guard.originating_source], guard.create_fn
+    function, given = (create.func, create.keywords) if isinstance(create, functools.partial) else (create, {})
+    keywords = {name: values[x] if isinstance(x, Source) else x for name, x in given.items()}
+    if function not in own_readers and function.__name__ not in _READERS:
+        raise UnknownGuard(function.__name__)
+    try:
+        if value is MISSING:
+            return "missing"
+        if function in own_readers:
+            return own_readers[function](value, **keywords)
+        return Same(type(value)), _READERS[function.__name__](value, **keywords)
+    except (AttributeError, TypeError):
+        return "of another type"

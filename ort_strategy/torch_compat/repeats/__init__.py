@@ -1,0 +1,116 @@
+"""Spares Dynamo from tracing the same block again and again.
+
+Two calls of like blocks are traced, which shows what differs from one call to the next. For each further block that
+has the same facts for their guards, the second call's nodes and guards are copied. Anything else is traced as usual.
+"""
+
+import contextlib
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables import UnspecializedNNModuleVariable
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ort_strategy.torch_compat.names import around
+from ort_strategy.torch_compat.repeats.recording import Call, Change, Recording, Unrepeatable, known
+from ort_strategy.torch_compat.repeats.template import Template
+
+_LEAST_BLOCKS = 3
+_MOST_RECORDINGS = 6  # Of one group. Blocks of a few kinds may take turns.
+
+_log = logging.getLogger("ort_strategy.blocks")
+
+
+@contextlib.contextmanager
+def repeated_blocks_traced_once(root: nn.Module | None) -> Iterator[None]:
+    if root is None or not (groups := dict(_groups(root))):
+        yield
+        return
+    traces = WeakIdKeyDictionary()  # Dynamo may start again.
+
+    def trace_of(output: Any) -> _Trace:
+        return traces.get(output) or traces.setdefault(output, _Trace(groups))
+
+    def call_module(original: Callable[..., Any], module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        trace = functools.partial(original, module, tx, args, kwargs)
+        return trace_of(tx.output).call(trace, tx, module, args, kwargs)
+
+    def call_checkpoint(original: Callable[..., Any], checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        trace = functools.partial(original, checkpoint, tx, args, kwargs)
+        return trace_of(tx.output).call(trace, tx, args[0].realize(), ["checkpoint", *args[1:]], kwargs)
+
+    def note_change(original: Callable[..., Any], effects: Any, changed: Any, *args: Any, **kwargs: Any) -> Any:
+        attribute = args[0] if args else None
+        before = effects.store_attr_mutations.get(changed, {}).get(attribute)
+        trace_of(effects.output_graph_weakref()).changes.append(Change(known(changed), attribute, before))
+        return original(effects, changed, *args, **kwargs)
+
+    with (
+        around(UnspecializedNNModuleVariable, "call_function", call_module),
+        around(CheckpointHigherOrderVariable, "_call_function", call_checkpoint),
+        around(SideEffects, "mutation", note_change),
+        around(SideEffects, "store_attr", note_change),
+    ):
+        try:
+            yield
+        finally:
+            traces.clear()
+
+
+def _groups(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> Iterator[tuple[int, Hashable]]:
+    """The `id` of each outermost module that has like siblings, with a name for them all."""
+    alike = defaultdict(list)
+    for child in module._modules.values():
+        if child is not None and not any(child is each for each in (*ancestors, module)):
+            alike[type(child), *(nn.parameter.is_lazy(x) or x.shape for x in child.parameters())].append(child)
+    for kind, children in alike.items():
+        is_group = len(children) >= _LEAST_BLOCKS and bool(children[0]._modules)
+        for child in children:
+            yield from [(id(child), (id(module), kind))] if is_group else _groups(child, (*ancestors, module))
+
+
+class _Trace:
+    """The calls of blocks in one attempt at a frame."""
+
+    def __init__(self, groups: dict[int, Hashable]) -> None:
+        self.changes: list[Change] = []
+        self._groups = groups
+        self._recordings: defaultdict[Hashable, list[Recording]] = defaultdict(list)
+        self._templates: defaultdict[Hashable, list[Template]] = defaultdict(list)
+        self._is_recording = False
+
+    def call(self, trace: Callable[[], Any], tx: Any, module: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        group = self._groups.get(id(module.value)) if isinstance(module, UnspecializedNNModuleVariable) else None
+        if group is None or module.source is None or self._is_recording or not tx.output.is_root_tracer():
+            return trace()
+        call = Call(tx, module, args, kwargs)
+        for template in self._templates[group]:
+            with _or_traced():
+                return template.replay(call, self.changes)
+        if len(recordings := self._recordings[group]) >= _MOST_RECORDINGS:
+            return trace()
+        self._is_recording = True
+        try:
+            recording = Recording(call, trace, self.changes)
+        finally:
+            self._is_recording = False
+        for earlier in reversed(recordings):
+            with _or_traced():
+                self._templates[group].append(Template(earlier, recording))
+                break
+        recordings.append(recording)
+        return recording.result
+
+
+@contextlib.contextmanager
+def _or_traced() -> Iterator[None]:
+    try:
+        yield
+    except Unrepeatable as reason:
+        _log.info("A block is traced again: %s", reason)

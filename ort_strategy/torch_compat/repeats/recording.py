@@ -1,0 +1,186 @@
+"""What Dynamo does while it traces one call of a block."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import variables
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import LazyVariableTracker, VariableTracker
+from torch._dynamo.variables.base import AttributeMutationNew, MutationType, ValueMutationNew
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._guards import Source
+
+from ort_strategy.torch_compat.guard_facts import Same, constant
+from ort_strategy.torch_compat.modes import computing_mode
+from ort_strategy.torch_compat.names import around
+from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
+from ort_strategy.torch_compat.sources import untagged
+
+SEQUENCES = (variables.TupleVariable, variables.ListVariable)
+
+
+class Unrepeatable(Exception):
+    """A call may do something else than an earlier one did."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Unrepeatable(otherwise)
+
+
+def known(variable: Any) -> Any:
+    """What a lazy variable stands for, if Dynamo has looked. Looking would add guards."""
+    return variable.unwrap() if issubclass(type(variable), LazyVariableTracker) else variable
+
+
+def is_new(variable: VariableTracker) -> bool:
+    """Whether its object was made in this frame."""
+    return isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
+
+
+def kind_of(node: fx.Node) -> Hashable:
+    """All that Python can learn of a node's value without its data."""
+    x = node.meta.get("example_value")
+    if not isinstance(x, torch.Tensor):
+        return expression_of(x)
+    flags = x.requires_grad, x.is_leaf, x._is_view(), x.is_conj(), x.is_neg()
+    return (
+        Same(x) if x.layout is not torch.strided or x.is_nested else (x.dtype, x.device, flags, layout_expressions(x))
+    )
+
+
+@dataclass(frozen=True)
+class Change:
+    """One that the frame makes to a Python object."""
+
+    variable: VariableTracker
+    attribute: str | None
+    before: VariableTracker | None
+    """What the frame had last put in that attribute."""
+
+    def is_undone(self, effects: SideEffects) -> bool:
+        if self.before is None or self.attribute is None:
+            return False
+        before, now = known(self.before), known(effects.store_attr_mutations[self.variable][self.attribute])
+        are_constants = type(before) is type(now) is variables.ConstantVariable
+        return constant(before.value) == constant(now.value) if are_constants else before is now
+
+
+@dataclass(frozen=True)
+class Call:
+    tx: Any
+    module: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    @property
+    def source(self) -> Source:
+        return untagged(self.module.source)
+
+    def arguments(self) -> tuple[Hashable, list[Any]]:
+        """What two calls must have in common, and the tensors and sizes in which they may differ."""
+        leaves: list[Any] = []
+
+        def outline(item: Any) -> Hashable:
+            kind = type(item := known(item))
+            if kind in (variables.TensorVariable, variables.SymNodeVariable) and not self._has_attributes(item):
+                leaves.append(item)
+                first = next(i for i, leaf in enumerate(leaves) if leaf.as_proxy().node is item.as_proxy().node)
+                return first, item.python_type(), kind_of(item.as_proxy().node)
+            if kind is variables.ConstantVariable:
+                return constant(item.value)
+            if kind in SEQUENCES and item.source is None:
+                return kind, *map(outline, item.items)
+            if kind is variables.ConstDictVariable and item.source is None:
+                return kind, *((outline(key.vt), outline(value)) for key, value in item.items.items())
+            return item if kind is str else Same(item._cache if issubclass(kind, LazyVariableTracker) else item)
+
+        return (tuple(map(outline, [*self.args, *self.kwargs.values()])), tuple(self.kwargs)), leaves
+
+    def context(self) -> Hashable:
+        return computing_mode(), *map(Same, self.tx.symbolic_torch_function_state.mode_stack)
+
+    def _has_attributes(self, tensor: VariableTracker) -> bool:
+        return tensor in self.tx.output.side_effects.store_attr_mutations
+
+
+class Recording:
+    """Making one traces the call. `changes` is the frame's log, of which it leaves only what lasts beyond the call."""
+
+    def __init__(self, call: Call, trace: Callable[[], VariableTracker], changes: list[Change]) -> None:
+        self.call, self.context, self.callers = call, call.context(), dict(call.tx.nn_module_stack)
+        self.built: list[tuple[Source, Any, VariableTracker]] = []
+        """What it read from outside the frame."""
+        output, touched, made = call.tx.output, [*call.args, *call.kwargs.values()], list[MutationType]()
+        kinds = [kind_of(leaf.as_proxy().node) for leaf in call.arguments()[1]]
+        last_node, first_change, effects = next(reversed(output.graph.nodes), None), len(changes), _effects(output)
+
+        def note_touch(original: Callable[..., Any], owner: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+            touched.append(variable)
+            return original(owner, variable, *args, **kwargs)
+
+        def note_made(original: Callable[..., None], mutation_type: MutationType, *args: Any, **kwargs: Any) -> None:
+            made.append(mutation_type)
+            original(mutation_type, *args, **kwargs)
+
+        def note_built(original: Callable[..., Any], builder: VariableBuilder, value: Any) -> Any:
+            self.built.append((builder.source, value, variable := original(builder, value)))
+            return variable
+
+        with (
+            around(InstructionTranslatorBase, "push", note_touch),
+            around(SideEffects, "load_attr", note_touch),
+            around(MutationType, "__init__", note_made),
+            around(VariableBuilder, "__call__", note_built),
+        ):
+            self.result = trace()
+
+        later = itertools.takewhile(lambda node: node is not last_node, reversed(output.graph.nodes))
+        self.nodes = [node for node in later if node.op != "placeholder"][::-1]
+        self.outline, self.leaves = call.arguments()
+        self.touched = _with_items([*touched, *(variable for *_, variable in self.built)])
+        own, firsts = set(map(id, made)), {(id(x.variable), x.attribute): x for x in reversed(changes[first_change:])}
+        outer = (x for x in firsts.values() if not (is_new(x.variable) and id(x.variable.mutation_type) in own))
+        changes[first_change:] = [x for x in outer if not x.is_undone(output.side_effects)]
+        self.changes_seen = len(changes)
+        self.is_pure = (
+            self.changes_seen == first_change
+            and (_effects(output), call.context()) == (effects, self.context)
+            and kinds == [kind_of(leaf.as_proxy().node) for leaf in self.leaves]
+        )
+
+    def objects(self) -> set[int]:
+        """The `id` of each object from outside the frame that it may have compared with another."""
+        lazy = (x.peek_value() for x in self.touched.values() if issubclass(type(x), LazyVariableTracker))
+        tracked = self.call.tx.output.side_effects.id_to_variable
+        return {*map(id, lazy), *(key for key, variable in tracked.items() if id(known(variable)) in self.touched)}
+
+
+def _effects(output: Any) -> Hashable:
+    """Those that are no change to a variable, and that nodes alone would not repeat."""
+    shapes = output.shape_env
+    return *map(len, (output.side_effects.tensor_hooks, output.backward_state, output.random_calls)), (
+        len(shapes.var_to_range) - len(shapes.backed_var_to_val)
+    )
+
+
+def _with_items(found: Iterable[Any]) -> dict[int, Any]:
+    """These variables and all that their containers hold, by `id`."""
+    seen, pending = {}, list(found)
+    while pending:
+        if id(variable := known(pending.pop())) not in seen:
+            seen[id(variable)] = variable
+            fields = vars(variable)
+            items = fields.get("items")
+            if isinstance(items, dict):
+                pending += [*(key.vt for key in items), *items.values()]
+            elif isinstance(items, list | tuple):
+                pending += items
+            # A subclass of a container keeps the container's variable in one of these.
+            pending += [x for name, x in fields.items() if name.endswith("_vt") and x is not None]
+    return seen
