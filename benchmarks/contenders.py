@@ -21,12 +21,17 @@ class Contender:
     def wrap(self, model: nn.Module) -> Any:
         if self == EAGER:
             return model
+        if self == REGIONAL_INDUCTOR:
+            for block in (each for part in model.modules() if isinstance(part, nn.ModuleList) for each in part):
+                block.compile()
+            return model
         if self.name.startswith(INDUCTOR.name):
             return torch.compile(model, **self.options)
         return ort_strategy.ORTModule(model, self.options)
 
 
 EAGER, INDUCTOR, ORT = Contender("eager"), Contender("Inductor"), Contender("ORT")
+REGIONAL_INDUCTOR = Contender("Inductor, block by block")
 
 
 def use_caches_in(folder: Path) -> None:

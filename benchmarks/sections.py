@@ -101,9 +101,22 @@ def sizes() -> Parts:
 
 
 def depth() -> Parts:
-    results = {n: race(Case("bert", layers=n), [ORT], rounds=0, warm=True)[ORT] for n in (3, 12, 30)}
-    rows = [[n, *map(_seconds, (r.cold_seconds, r.cold_seconds / n, r.warm_seconds))] for n, r in results.items()]
-    return {"depth": _table(["layers of `bert`", "ORT cold", "per layer", "warm"], rows)}
+    contenders, rows = [ORT, INDUCTOR, REGIONAL_INDUCTOR], []
+    for layers in (3, 12, 30):
+        results = race(Case("bert", layers=layers), contenders, rounds=0, warm=True)
+        rows.append([layers, *(_seconds(x) for each in results.values() for x in (each.cold_seconds, each.warm_seconds))])
+    header = [name for each in contenders for name in (f"{each.name}, cold", "warm")]
+    return {"depth": _table(["layers of `bert`", *header], rows) + _machine_line()}
+
+
+def step_memory(names: Iterable[str] = FULL_SIZE) -> Parts:
+    peaks = {name: [whole_steps.peak_bytes(name, each) for each in (EAGER, ORT)] for name in names}
+    ratios = {name: ours / eagers for name, (eagers, ours) in peaks.items()}
+    rows = [[each.name, *(f"{x[i] / 1e6:,.0f} MB" for x in peaks.values()), ""] for i, each in enumerate((EAGER, ORT))]
+    mean = statistics.geometric_mean(ratio for name, ratio in ratios.items() if name != "recurrent")
+    rows.append(["ORT ÷ eager", *(f"{ratio:.2f}" for ratio in ratios.values()), f"{mean:.2f}"])
+    header = ["", *(f"`{name}`" for name in peaks), "geometric mean, without `recurrent`"]
+    return {"step memory": _table(header, rows) + _machine_line()}
 
 
 def budget() -> Parts:
@@ -151,6 +164,7 @@ SECTIONS = {
         others,
         sizes,
         depth,
+        step_memory,
         budget,
         whole_jobs,
         single_operators,

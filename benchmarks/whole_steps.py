@@ -1,5 +1,6 @@
 """Whole steps of the full-size models: `zero_grad`, forward, backward and AdamW, as a user writes them."""
 
+import importlib
 import tempfile
 import time
 from collections.abc import Sequence
@@ -40,6 +41,20 @@ def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> 
         results = {each: Result(process(_start, name, each, bfloat16)) for each, process in processes.items()}
         take_turns(processes, results, ROUNDS)
         return results, processes[ORT](_check) if ORT in processes else None
+
+
+def peak_bytes(name: str, contender: Contender) -> int:
+    """The peak of resident memory over the first steps, export included, above the weights and AdamW's state."""
+    with tempfile.TemporaryDirectory() as caches, worker.fresh_process(Path(caches)) as process:
+        peak: int = process(_peak_bytes, name, contender)
+    return peak
+
+
+def _peak_bytes(name: str, contender: Contender) -> int:
+    importlib.import_module("lightning")  # Both sides start with what a training script has imported.
+    _start(name, contender, False)
+    _steps.run(passes=1)
+    return worker.added_bytes() - 2 * sum(weight.nbytes for weight in _steps.parameters if weight.requires_grad)
 
 
 def best_rate(bfloat16: bool) -> float:

@@ -35,11 +35,13 @@ from ort_strategy.ops.registry import user_gradients
 from ort_strategy.options import Options
 from ort_strategy.passes.gradients import may_have_custom_backward
 from ort_strategy.passes.partition import Backward
+from ort_strategy.passes.stages import gradient_stages
 from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.function import Runner, is_leftover, unwrapping_leftovers
 from ort_strategy.runtime.gradient_hooks import InnerUses, inner_uses
+from ort_strategy.runtime.plan import Stage
 from ort_strategy.runtime.replay import Replay
 from ort_strategy.runtime.saving import Saving
 from ort_strategy.runtime.sizes import Reading, readings
@@ -60,6 +62,7 @@ class Program:
     symbols: list[Reading]
     inner_uses: InnerUses
     saving: Saving
+    stages: list[Stage]
     operations: Count
     has_custom_backward: bool
     compiled: dict[Present | None, Compiled] = field(default_factory=dict)
@@ -139,6 +142,7 @@ def _function(
         activations=binding.activations,
         inner_uses=program.inner_uses,
         saving=program.saving,
+        stages=program.stages,
         forward=forward,
         backward_for=plans.backward_for,
         arithmetic=plans.arithmetic,
@@ -167,6 +171,7 @@ def _trace(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, en
         list(readings(forward.inputs).values()),
         inner_uses(forward, signature),
         backward.saving,
+        gradient_stages(forward, backward, signature) if pipeline.backend.has_stages else [],
         operations,
         may_have_custom_backward(module),
     )
@@ -234,7 +239,8 @@ class _Plans:
     def _executor(self, compiled: Compiled, present: Present | None) -> Executor:
         if compiled.reference is None:
             before_backward = present is None and self._program.convention.has_backward
-            return Executor(compiled.plan, self._options, before_backward=before_backward)
+            stages = () if present is None else self._program.stages
+            return Executor(compiled.plan, self._options, before_backward=before_backward, stages=stages)
         on_difference = functools.partial(self._record_difference, compiled.placement.ort_nodes)
         return ComparedExecutor(compiled.plan, self._options, compiled.reference, on_difference)
 

@@ -28,7 +28,7 @@ from ort_strategy.dynamo.entry_frames import called_module, target_of
 from ort_strategy.dynamo.guards import OWN_READERS, guard_global_state
 from ort_strategy.dynamo.settings import SeenSizes
 from ort_strategy.options import Options, SkipCheck
-from ort_strategy.torch_compat.guard_facts import Same, constant, fact, keys
+from ort_strategy.torch_compat.guard_facts import Same, constant, fact
 from ort_strategy.torch_compat.modules import named_tree
 from ort_strategy.torch_compat.private import GuardedCode, OutputGraph, pytree
 from ort_strategy.torch_compat.sources import Values
@@ -68,12 +68,15 @@ class FrameEntry:
         self, load_graph: Callable[[Binding], Callable[..., Any] | None], seen_sizes: SeenSizes, state: dict[str, Any]
     ) -> GuardedCode | None:
         for pickled in itertools.islice(self._store.variants(self._key) if self._key else (), _MOST_VARIANTS_TRIED):
-            entry = guards = None
-            with failure_reported_to(functools.partial(log.info, "A cached call does not fit: %s")):
-                entry = pickle.loads(pickled)  # It may name a function that is gone.
+            try:
+                entry: _Entry = pickle.loads(pickled)  # It may name a function that is gone.
                 guards = self._guards_if_fit(entry)
-            if entry and guards and (graph := load_graph(entry.binding)):
-                seen_sizes.update(entry.seen_sizes | seen_sizes)
+                graph = guards and load_graph(entry.binding)
+            except Exception as error:  # If it is one that the user should see, tracing meets it again.
+                log.info("A cached call does not fit: %s", error)
+                continue
+            if graph:
+                seen_sizes.update(entry.seen_sizes | dict(seen_sizes))
                 return entry.conversion.install(entry.code, graph, guards, self._frame, state)
         return None
 
@@ -118,9 +121,9 @@ class FrameEntry:
         values, identities = Values(self._frame.f_locals, self._frame.f_globals | conversion.globals), Identities()
         # The guards with no source are on torch's settings, which the key covers, and on sizes.
         facts = [fact(guard, values, OWN_READERS) for guard in conversion.guards if guard.name]
-        orders = [keys(values[source]) for source in conversion.key_orders]
+        lengths = [len(values[source]) for source in conversion.key_orders]
         answers = [constant(function(*args, **kwargs)) for function, args, kwargs in queries]
-        return identities.digest([facts, orders, answers]), identities
+        return identities.digest([facts, lengths, answers]), identities
 
     def _give_up(self, reason: object) -> None:
         log.info("A call will be traced again by the next process: %s", reason)

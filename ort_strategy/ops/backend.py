@@ -61,6 +61,10 @@ class Backend(Protocol):
         """Whether half-precision values stay so between operators, and are multiplied as they are."""
 
     @property
+    def has_stages(self) -> bool:
+        """Whether backward hands on its gradients between sessions. Every plan must then be proven."""
+
+    @property
     def substitutes(self) -> Mapping[Any, Substitute]: ...
 
     @property

@@ -1,6 +1,5 @@
 """The node by which a compiled graph takes part in autograd."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +14,13 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
 from ort_strategy.runtime.arena import Demand
 from ort_strategy.runtime.executor import Executor
-from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses, hook_tables, shield_hooks
+from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses, InputHooks
+from ort_strategy.runtime.plan import Stage
 from ort_strategy.runtime.replay import Replay
 from ort_strategy.runtime.saving import Leftovers, Saving
 from ort_strategy.runtime.session import AllocationError, RunError
 from ort_strategy.runtime.sizes import Bindings, Reading
+from ort_strategy.runtime.stages import Relay
 from ort_strategy.torch_compat.dynamo import keep_in_python
 from ort_strategy.torch_compat.private import (
     DisableAutocast,
@@ -49,6 +50,7 @@ class Runner:
     """The arguments that take a gradient and are no parameters."""
     inner_uses: InnerUses
     saving: Saving
+    stages: Sequence[Stage]
     forward: Executor
     backward_for: Callable[[tuple[bool, ...]], Executor]
     """The backward plan for when only some of the differentiable results have a gradient."""
@@ -83,17 +85,25 @@ class Runner:
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
         hooks = GradientHooks(self.inner_uses)
-        results: Sequence[Any] = _apply(self, hooks, *arguments)
+        if self.stages:
+            relay = Relay(arguments)
+            results: Sequence[Any] = _apply(self, hooks, relay, relay.link(self.stages, self.activations))
+        else:
+            results = _apply(self, hooks, None, *arguments)
         hooks.start(results)
         return results
 
 
 class ORTFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runner: Runner, hooks: GradientHooks, *arguments: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, runner: Runner, hooks: GradientHooks, relay: Relay | None, *given: Any) -> tuple[Any, ...]:
+        """With a relay, the arguments are in that, and only the chain of its stages is `given`."""
+        if relay:
+            arguments, relay.arguments = tuple(relay.arguments), ()
+        else:
+            arguments, ctx.input_hooks = given, InputHooks(given, runner.activations)
         outputs, ctx.bindings = runner.run(arguments)
-        ctx.runner, ctx.hooks, ctx.statistics = runner, hooks, active_statistics.get()
-        ctx.input_hooks = hook_tables(arguments, runner.activations)
+        ctx.runner, ctx.hooks, ctx.relay, ctx.statistics = runner, hooks, relay, active_statistics.get()
         ctx.arguments = runner.replay.remember(arguments)
         results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
         ctx.save_for_backward(*runner.saving.prepare(saved))
@@ -119,11 +129,11 @@ class ORTFunction(torch.autograd.Function):
         gradients = [all_gradients[position] for position in runner.signature.differentiable]
         present = tuple(gradient is not None for gradient in gradients)
         if not any(present):  # A later graph has an edge to this one, which no gradient has taken.
-            return _none_unseen(ctx, [None] * runner.signature.arguments)
+            return _handed_on(ctx, [None] * runner.signature.arguments)
         leftovers: Leftovers | None = ctx.leftovers
         arguments = leftovers.take() if leftovers and leftovers.serve(present) else list(ctx.saved_tensors)
         if torch.is_grad_enabled() or any(x is not None and is_batched(x) for x in gradients):
-            return _none_unseen(ctx, runner.replay.gradients(ctx.arguments, gradients))
+            return _handed_on(ctx, runner.replay.gradients(ctx.arguments, gradients))
         if not keeps_graph():
             results = runner.saving.remaining(leftovers.results if leftovers else (1 << len(present)) - 1, present)
             ctx.leftovers = Leftovers(runner.saving, arguments, results) if results else None
@@ -132,19 +142,22 @@ class ORTFunction(torch.autograd.Function):
         del leftovers
         arguments += [gradient.to_dense() for gradient in gradients if gradient is not None]
         backward = runner.backward_for(present)
+        ctx.statistics.count_ort_calls(backward.sessions)
         with DisableAutocast():
             found = backward.run(arguments, ctx.bindings)
-        ctx.statistics.count_ort_calls(backward.sessions)
-        return (None, None, *found) if all(present) else _none_unseen(ctx, found)
+        if ctx.relay:
+            ctx.relay.start(found)
+            return None, None, None, None
+        return (None, None, None, *found) if all(present) else _handed_on(ctx, found)
 
 
-def _none_unseen(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
-    """What backward returns."""
-    wanted = itertools.compress(range(len(gradients)), ctx.needs_input_grad[2:])
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
-    if missing := {i: node for i, node in zip(wanted, nodes, strict=True) if gradients[i] is None}:
-        shield_hooks([table for i, table in ctx.input_hooks.items() if i in missing], missing.values())
-    return None, None, *gradients
+def _handed_on(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    """What backward returns, given the gradient of each argument."""
+    if ctx.relay:
+        ctx.relay.start([gradients[position] for position in stage.outputs] for stage in ctx.runner.stages)
+        return None, None, None, None
+    ctx.input_hooks.shield(ctx, gradients)
+    return None, None, None, *gradients
 
 
 keep_in_python(cast(FunctionType, ORTFunction.backward))

@@ -4,6 +4,7 @@ A result that the graph also uses itself gets gradient from both sides, but auto
 """
 
 import functools
+import itertools
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -84,13 +85,23 @@ def _refuse_if_partial(inner_uses: InnerUses, arrived: Arrivals) -> None:
         raise _partial_gradient("autograd.grad() may have been asked for the gradient of")
 
 
-def hook_tables(arguments: Sequence[Any], positions: Iterable[int]) -> dict[int, dict[Any, Any]]:
-    """Those of some arguments that are no leaves. Hooks outlive their tensor, and may be added after the call."""
-    tables = {}
-    for position in positions:
-        if (x := arguments[position]).grad_fn is not None:
-            tables[position] = _hook_table(x)
-    return tables
+class InputHooks:
+    """Autograd calls hooks with None where eager's backward would not have come at all."""
+
+    def __init__(self, arguments: Sequence[Any], activations: Iterable[int]) -> None:
+        # Hooks outlive their tensor, and may be added after the call.
+        self._tables = {i: _hook_table(arguments[i]) for i in activations if arguments[i].grad_fn is not None}
+
+    def shield(self, ctx: Any, gradients: Sequence[torch.Tensor | None]) -> None:
+        """Those of the arguments that get no gradient, and of the leaves that they come from.
+
+        `gradients` are for the last arguments of the Function whose context is `ctx`.
+        """
+        positions = range(len(gradients) - len(ctx.needs_input_grad), len(gradients))
+        wanted = list(itertools.compress(positions, ctx.needs_input_grad))
+        if missing := {i for i in wanted if i >= 0 and gradients[i] is None}:
+            nodes = dict(zip(wanted, (node for node, _ in ctx.next_functions if node is not None), strict=True))
+            _shield([table for i, table in self._tables.items() if i in missing], [nodes[i] for i in missing])
 
 
 def _hook_table(x: Any) -> dict[Any, Any]:
@@ -101,11 +112,7 @@ def _hook_table(x: Any) -> dict[Any, Any]:
     return x._backward_hooks
 
 
-def shield_hooks(tables: Iterable[dict[Any, Any]], nodes: Iterable[Any]) -> None:
-    """Of inputs that get no gradient from a graph, and of the leaves that they come from.
-
-    Autograd would call them with None, unlike in eager.
-    """
+def _shield(tables: Iterable[dict[Any, Any]], nodes: Iterable[Any]) -> None:
     accumulators = [node for node in nodes_from(nodes) if hasattr(node, "variable")]
     for hooks in (*tables, *(node.variable._backward_hooks or {} for node in accumulators)):
         for key, hook in hooks.items():

@@ -63,3 +63,12 @@ class Plan:
     unused_arguments: tuple[int, ...]
     steps: tuple[SessionStep | TorchStep, ...]
     outputs: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Some outputs of a backward plan, which are handed on before the rest are computed."""
+
+    outputs: tuple[int, ...]
+    arguments: tuple[int, ...]
+    """Those that the plan must be done with by then: a hook may update a weight as soon as its gradient arrives."""

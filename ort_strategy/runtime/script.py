@@ -3,15 +3,17 @@
 The kernels push the interpreter out of the cache on every step, so walking a plan would cost a small model dearly.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 
 from ort_strategy.ir.graph import leaves
-from ort_strategy.runtime.plan import Plan, SessionCall, SessionStep, Slot, TorchStep
+from ort_strategy.runtime.plan import Plan, SessionCall, SessionStep, Slot, Stage, TorchStep
 from ort_strategy.runtime.sizes import Bindings, evaluate
+from ort_strategy.torch_compat.operators import is_view
 
 
 def _lstm_layer(*args: Any) -> Any:
@@ -28,14 +30,36 @@ _CALLERS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def as_function(plan: Plan, load: Callable[[SessionStep], SessionCall]) -> Callable[[list[Any], Bindings], list[Any]]:
-    """The function takes the plan's arguments and the values of its symbols, and gives its outputs."""
+def as_function(
+    plan: Plan, load: Callable[[SessionStep], SessionCall], stages: Sequence[Stage] = ()
+) -> Callable[[list[Any], Bindings], Any]:
+    """The function takes the plan's arguments and the values of its symbols, and gives its outputs.
+
+    With `stages` it is a generator, which gives the outputs of each in turn.
+    """
     script = _Script(load)
-    source = "\n    ".join(["def run(arguments, bindings):", *script.body(plan)])
+    source = "\n    ".join(["def run(arguments, bindings):", *script.body(plan, stages)])
     exec(compile(source, "<ort-strategy plan>", "exec"), script.names)
     # Left among its own globals, it would keep its sessions until the cycle collector ran.
-    function: Callable[[list[Any], Bindings], list[Any]] = script.names.pop("run")
+    function: Callable[[list[Any], Bindings], Any] = script.names.pop("run")
     return function
+
+
+def _last_steps(plan: Plan, stages: Sequence[Stage]) -> list[int]:
+    """For each stage, the step after which nothing touches its outputs or its arguments any more."""
+    last_use, bases = dict[int, int](), dict[int, int]()
+    for time, step in enumerate(plan.steps):
+        if isinstance(step, TorchStep) and is_view(step.op):
+            bases.update(dict.fromkeys(step.writes, bases.get(step.reads[0], step.reads[0])))
+        for slot in (*step.reads, *step.writes):
+            last_use[slot] = last_use[bases.get(slot, slot)] = time
+    slots = ([*stage.arguments, *_slots_of(plan, stage)] for stage in stages)
+    ends = (max((last_use.get(bases.get(x, x), -1) for x in each), default=-1) for each in slots)
+    return [*list(itertools.accumulate(ends, max))[:-1], len(plan.steps) - 1]
+
+
+def _slots_of(plan: Plan, stage: Stage) -> set[int]:
+    return {x.index for position in stage.outputs if isinstance(x := plan.outputs[position], Slot)}
 
 
 class _Script:
@@ -43,16 +67,25 @@ class _Script:
         self._load = load
         self.names: dict[str, Any] = {"evaluate": evaluate, "flatten": flatten}
 
-    def body(self, plan: Plan) -> Iterator[str]:
+    def body(self, plan: Plan, stages: Sequence[Stage]) -> Iterator[str]:
         yield f"{_slots(range(plan.arguments))} = arguments"
         yield "arguments.clear()"
         yield f"del {_slots(plan.unused_arguments)}"
-        for step in plan.steps:
-            if isinstance(step, SessionStep):
-                yield from self._session_step(step)
-            else:
-                yield from self._torch_step(step)
-        yield f"return {self._expression(list(plan.outputs))}"
+        if not stages:
+            yield from self._steps(plan.steps)
+            yield f"return {self._expression(list(plan.outputs))}"
+            return
+        owners = {slot: stage for stage in stages for slot in _slots_of(plan, stage)}
+        for stage, (start, end) in zip(stages, itertools.pairwise([-1, *_last_steps(plan, stages)]), strict=True):
+            yield from self._steps(plan.steps[start + 1 : end + 1])
+            # Autograd copies a gradient that anything else still holds.
+            yield f"ready = [{self._expression([plan.outputs[position] for position in stage.outputs])}]"
+            yield f"del {_slots(slot for slot in _slots_of(plan, stage) if owners[slot] is stage)}"
+            yield "yield ready.pop()"
+
+    def _steps(self, steps: Iterable[SessionStep | TorchStep]) -> Iterator[str]:
+        for step in steps:
+            yield from self._session_step(step) if isinstance(step, SessionStep) else self._torch_step(step)
 
     def _session_step(self, step: SessionStep) -> Iterator[str]:
         """The list holds the only references to the inputs that no later step reads."""

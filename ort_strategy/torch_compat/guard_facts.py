@@ -45,7 +45,7 @@ def constant(value: Any) -> Any:
     return Same(value)
 
 
-def keys(mapping: Any, **_: Any) -> Any:
+def _keys(mapping: Any) -> Any:
     return constant(list(dict.keys(mapping) if isinstance(mapping, dict) else mapping.keys()))
 
 
@@ -65,7 +65,7 @@ _READERS_BY_KINDS: dict[str, Reader] = {
     "DICT_CONTAINS DICT_NOT_CONTAINS": lambda x, key, **_: dict.__contains__(x, key),
     "SET_CONTAINS SET_NOT_CONTAINS": lambda x, key, **_: key in x,
     "SEQUENCE_LENGTH EMPTY_NN_MODULE_HOOKS_DICT": len,
-    "DICT_KEYS_MATCH MAPPING_KEYS_CHECK": keys,
+    "DICT_KEYS_MATCH MAPPING_KEYS_CHECK": _keys,
     "DICT_VERSION": lambda x: constant(list(x.items())),
     "DUPLICATE_INPUT": lambda x, source_b: x is source_b,
     "TENSOR_MATCH": _tensor,

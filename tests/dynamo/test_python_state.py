@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 import random
 import threading
 import types
@@ -386,3 +387,22 @@ def test_inputs_that_overlap_a_parameter_or_share_a_numpy_array():
 @pytest.mark.parametrize("x", [torch.full([3, 48], 123456.7), torch.linspace(-1e19, 1e19, 144).view(48, 3).T])
 def test_the_variance_of_constant_or_huge_rows(x):
     assert_as_eager(lambda: Body(lambda self, x: (x.var(-1), x.std(-1))), lambda model: model(x))
+
+
+def test_a_key_that_was_missing_is_seen_once_it_is_there(monkeypatch):
+    def forward(self, x):
+        try:
+            x = x * self.table["gain"]
+        except KeyError:
+            x = -x
+        return self.first(x) + int(os.environ.get("SHIFT_OF_A_TEST", "0"))
+
+    def script(model):
+        results = steps(model, 1)
+        model.table["gain"] = 3
+        results += steps(model, 1)
+        with monkeypatch.context() as patch:
+            patch.setenv("SHIFT_OF_A_TEST", "5")
+            return results + steps(model, 1)
+
+    assert_as_eager(lambda: Body(forward, table={}), script)

@@ -45,6 +45,7 @@ class CudaBackend:
     """For the stock operators of users' symbolics."""
     fuses: bool
     holds_halves = True
+    has_stages = False
 
     @classmethod
     def of(cls, device: torch.device) -> "CudaBackend":

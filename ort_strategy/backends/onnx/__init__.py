@@ -32,6 +32,7 @@ class OnnxBackend:
     device = torch.device("cpu")
     fuses = False
     holds_halves = False
+    has_stages = True
 
     @property
     def substitutes(self) -> Mapping[Any, Substitute]:

@@ -22,6 +22,7 @@ _PATCHES = (
     python_state.functions_keep_their_backward,
     python_state.generators_not_rewound,
     python_state.legacy_constructors_take_sizes,
+    python_state.missing_keys_guarded,
     python_state.python_draws_its_own_numbers,
     python_state.reordering_stays_in_python,
     side_effects.checkpoints_may_lend_attributes,

@@ -59,6 +59,20 @@ def deques_keep_their_bound() -> Patch:
     return around(VariableBuilder, "_wrap", wrap)
 
 
+def missing_keys_guarded() -> Patch:
+    """Dynamo takes a `KeyError` for certain, so it would miss a key that is added later, as to `os.environ`."""
+
+    def look_up(original: Callable[..., Any], table: Any, tx: Any, key: Any) -> Any:
+        if table.source and key not in table:
+            if key.source is None and key.is_python_constant():
+                table.install_dict_contains_guard(tx, [key])
+            else:
+                table.install_dict_keys_match_guard()
+        return original(table, tx, key)
+
+    return around(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent", look_up)
+
+
 def cached_functions_keep_their_results() -> Patch:
     """Dynamo passes over `functools.cache`. That is harmless only if the result is as good as any equal one."""
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.variables import UnspecializedNNModuleVariable
+from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVariable
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -43,7 +43,7 @@ def repeated_blocks_traced_once(root: nn.Module | None) -> Iterator[None]:
 
     def call_checkpoint(original: Callable[..., Any], checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         trace = functools.partial(original, checkpoint, tx, args, kwargs)
-        return trace_of(tx.output).call(trace, tx, args[0].realize(), ["checkpoint", *args[1:]], kwargs)
+        return trace_of(tx.output).call(trace, tx, args[0].realize(), [ConstantVariable.create("checkpoint"), *args[1:]], kwargs)
 
     def note_change(original: Callable[..., Any], effects: Any, changed: Any, *args: Any, **kwargs: Any) -> Any:
         attribute = args[0] if args else None
@@ -91,8 +91,11 @@ class _Trace:
             return trace()
         call = Call(tx, module, args, kwargs)
         for template in self._templates[group]:
+            inputs = None
             with _or_traced():
-                return template.replay(call, self.changes)
+                inputs = template.match(call, self.changes)
+            if inputs is not None:
+                return template.replay(call, inputs)
         if len(recordings := self._recordings[group]) >= _MOST_RECORDINGS:
             return trace()
         self._is_recording = True
@@ -112,5 +115,5 @@ class _Trace:
 def _or_traced() -> Iterator[None]:
     try:
         yield
-    except Unrepeatable as reason:
+    except (Unrepeatable, AttributeError, TypeError) as reason:  # Another release of torch may differ inside.
         _log.info("A block is traced again: %s", reason)

@@ -98,7 +98,7 @@ class Call:
                 return kind, *map(outline, item.items)
             if kind is variables.ConstDictVariable and item.source is None:
                 return kind, *((outline(key.vt), outline(value)) for key, value in item.items.items())
-            return item if kind is str else Same(item._cache if issubclass(kind, LazyVariableTracker) else item)
+            return Same(item._cache if issubclass(kind, LazyVariableTracker) else item)
 
         return (tuple(map(outline, [*self.args, *self.kwargs.values()])), tuple(self.kwargs)), leaves
 

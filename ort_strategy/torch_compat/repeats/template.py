@@ -13,7 +13,7 @@ from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import VariableBuilder, handle_traced_output
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact, keys
+from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact
 from ort_strategy.torch_compat.repeats.recording import (
     SEQUENCES,
     Call,
@@ -32,7 +32,7 @@ _replays = itertools.count()
 
 
 class Template:
-    """Making one, or replaying it, raises `Unrepeatable` before the graph has changed."""
+    """Making one raises `Unrepeatable` unless the two calls differ only as those of like blocks do."""
 
     def __init__(self, earlier: Recording, recording: Recording) -> None:
         require(recording.is_pure, "it changes Python's state")
@@ -54,7 +54,7 @@ class Template:
             self._facts = [(guard, fact(guard, self._values)) for guard in guards]
         except UnknownGuard as kind:
             raise Unrepeatable(f"it has a guard of the kind {kind}") from None
-        self._key_orders = {x: keys(self._values[x]) for x in self._output.guard_on_key_order if own.moves(x)}
+        self._key_orders = {x: len(self._values[x]) for x in self._output.guard_on_key_order if own.moves(x)}
         built = [(source, value, known(x)) for source, value, x in self._recording.built if own.moves(source)]
         require(not any(type(x) is variables.SymNodeVariable for *_, x in built), "a number of its own varies")
         # Dynamo knew these under another name, and does not always guard on that.
@@ -114,7 +114,8 @@ class Template:
                     require(not effects.is_modified(known(effects[value])), "the frame has changed a part of it")
                     require(getattr(effects[value].source, "name", "") == place.name, "a part of it has another name")
 
-    def replay(self, call: Call, changes: Sequence[Change]) -> VariableTracker:
+    def match(self, call: Call, changes: Sequence[Change]) -> dict[fx.Node, fx.Node]:
+        """The inputs of `call` for those of the recorded one. Raises `Unrepeatable` if it might do something else."""
         recording, rebasing = self._recording, Rebasing({self._recording.call.source: call.source})
         outline, leaves = call.arguments()
         arguments = [leaf.as_proxy().node for leaf in leaves]
@@ -127,8 +128,8 @@ class Template:
         guards = [rebasing.guard(guard) for guard, _ in self._facts]
         for guard, (_, expected) in zip(guards, self._facts, strict=True):
             require(fact(guard, self._values) == expected, f"{guard.name} differs")
-        orders = self._key_orders.items()
-        require(all(keys(self._values[rebasing[x]]) == order for x, order in orders), "a dictionary differs")
+        lengths = self._key_orders.items()
+        require(all(len(self._values[rebasing[x]]) == length for x, length in lengths), "a dictionary differs")
         self._check_objects(rebasing)
 
         copies = {old: new for old, new, _ in pairs}
@@ -140,8 +141,12 @@ class Template:
             if guard.create_fn_name() != "TENSOR_MATCH":  # Building the tensor has added that.
                 self._output.guards.add(guard, collect_debug_stack=False)
         self._output.guard_on_key_order.update(map(rebasing.__getitem__, self._key_orders))
+        return copies
+
+    def replay(self, call: Call, copies: dict[fx.Node, fx.Node]) -> VariableTracker:
+        """`copies` is what `match` gave."""
         self._copy_nodes(call, copies)
-        results = dict(zip(self._arguments, leaves, strict=True))
+        results = dict(zip(self._arguments, call.arguments()[1], strict=True))
         for node, example in self._examples.items():
             proxy = fx.Proxy(copies[node], self._output.current_tracer)
             results[node] = handle_traced_output(_fresh(example), call.tx, proxy, {}, None, variables.TensorVariable)

@@ -1,0 +1,232 @@
+"""Like blocks are traced once. Blocks that only look alike each keep their own behaviour."""
+
+import collections
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager_kit import assert_as_eager, rows, steps
+from tiny_language_models import tiny_model, token_batches
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ort_strategy.aot.joint import Joint
+from ort_strategy.torch_compat.repeats.template import Template
+
+DEPTH = 6
+CHOSEN = set()
+
+
+class Block(nn.Module):
+    def __init__(self, extra):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(5), nn.Linear(5, 8), nn.Linear(8, 5)
+        self.extra, self.scale = extra, 0.5
+
+    def forward(self, x, *more):
+        hidden = F.dropout(self.down(F.gelu(self.up(self.norm(x)))), 0.1, self.training)
+        return self.extra(self, x + (hidden * self.scale).tanh().sin() / 2, *more)
+
+
+def in_turn(model, x):
+    for block in model.blocks:
+        x = block(x)
+    return x
+
+
+class Stack(nn.Module):
+    def __init__(self, extra=lambda block, x: x, loop=in_turn, change=lambda model: None):
+        super().__init__()
+        self.first, self.blocks = nn.Linear(5, 5), nn.ModuleList(Block(extra) for _ in range(DEPTH))
+        self.loop, self.state = loop, types.SimpleNamespace(gain=1, log=[])
+        for block in self.blocks:
+            block.state = self.state
+        change(self)
+
+    def forward(self, x):
+        return self.loop(self, self.first(x))
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """How many blocks Dynamo was spared, and how many were inlined from a block's own joint graph."""
+    found, replay, convert = collections.Counter(), Template.replay, Joint.convert
+    monkeypatch.setattr(Template, "replay", lambda *args: found.update(["copied"]) or replay(*args))
+    monkeypatch.setattr(Joint, "convert", lambda *args: found.update(["differentiated"]) or convert(*args))
+    return found
+
+
+def checkpointed(model, x):
+    for block in model.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
+
+
+def collecting(model, x):
+    states = []
+    for block in model.blocks:
+        states.append(x := block(x))
+    return torch.stack(states).mean(0)
+
+
+def passing_on(model, x):
+    bias = x.cos()
+    for block in model.blocks:
+        x, bias = block(x, bias)
+    return x
+
+
+def with_batch_norm(model):
+    for block in model.blocks:
+        block.norm = nn.BatchNorm1d(5)
+
+
+ALIKE = {
+    "plain": {},
+    "checkpointed": {"loop": checkpointed},
+    "collected": {"loop": collecting},
+    "passed on": {"extra": lambda block, x, bias: (x + bias, bias), "loop": passing_on},
+    "buffers": {"change": with_batch_norm},
+    "changed in place": {"loop": lambda model, x: [x := block(x).mul_(0.5) for block in model.blocks][-1]},
+}
+
+
+@pytest.mark.parametrize("case", ALIKE)
+def test_like_blocks_are_traced_once(case, counts):
+    report = assert_as_eager(lambda: Stack(**ALIKE[case]), lambda model: steps(model, 2))
+    assert (report.exports, report.arithmetic.outside) == (1, 0)
+    assert counts == {"copied": DEPTH - 2, "differentiated": 2}
+
+
+def last(**attributes):
+    return lambda model: [setattr(model.blocks[-1], name, value) for name, value in attributes.items()]
+
+
+def with_gain(block, x):
+    return x * block.state.gain
+
+
+def changing_gain(model, x):
+    for number, block in enumerate(model.blocks):
+        if number == 4:
+            model.state.gain = 2
+        x = block(x)
+    model.state.gain = 1
+    return x
+
+
+def changing_a_list(model, x):
+    gains = [1]
+    for number, block in enumerate(model.blocks):
+        gains[0] += number == 4
+        x = block(x, gains)
+    return x
+
+
+def changing_a_cell(model, x):
+    gain = 1
+    scale = lambda y: y * gain  # noqa: E731
+    for number, block in enumerate(model.blocks):
+        gain += number == 4
+        x = block(x, scale)
+    return x
+
+
+def setting_ahead(model, x):
+    model.blocks[-1].scale = 3
+    x = in_turn(model, x)
+    model.blocks[-1].scale = 0.5
+    return x
+
+
+def anchored(model, x):
+    model.state.anchor = x = model.blocks[0](x, 0)
+    for block in model.blocks[1:]:
+        x = block(x, 1)
+    del model.state.anchor
+    return x
+
+
+def freezing_the_last(model, x):
+    for block in model.blocks[:-1]:
+        x = block(x)
+    with torch.no_grad():
+        y = model.blocks[-1](x)
+    return x + y
+
+
+def choosing(numbers):
+    return lambda model: CHOSEN.update(model.blocks[number] for number in numbers)
+
+
+UNLIKE = {
+    "number": {"change": last(scale=2.0)},
+    "type of a number": {"extra": lambda b, x: x * isinstance(b.scale, float), "change": last(scale=1)},
+    "function": {"change": last(extra=lambda block, x: -x)},
+    "layer": {"change": last(norm=nn.LayerNorm(5, eps=1))},
+    "attribute": {"extra": lambda block, x: x * getattr(block, "bonus", 1), "change": last(bonus=2)},
+    "mode": {"change": lambda model: model.blocks[-1].eval()},
+    "frozen": {"change": lambda model: model.blocks[-1].up.requires_grad_(False)},
+    "tied": {"change": lambda model: setattr(model.blocks[-1].up, "weight", model.blocks[2].up.weight)},
+    "hook": {"change": lambda model: model.blocks[-1].up.register_forward_hook(lambda _, inputs, y: y * 2)},
+    "forward": {"change": lambda model: setattr(model.blocks[-1].down, "forward", lambda x: x[:, :5])},
+    "other shared object": {"extra": with_gain, "change": last(state=types.SimpleNamespace(gain=2))},
+    "shared object changed": {"extra": with_gain, "loop": changing_gain},
+    "argument changed": {"extra": lambda block, x, gains: x * gains[0], "loop": changing_a_list},
+    "cell changed": {"extra": lambda block, x, scale: scale(x), "loop": changing_a_cell},
+    "set ahead": {"loop": setting_ahead},
+    "side effect": {"extra": lambda block, x: block.state.log.append(1) or x + len(block.state.log)},
+    "argument also kept": {"extra": lambda b, x, on: x + b.state.anchor if on else x, "loop": anchored},
+    "grad mode": {"loop": freezing_the_last},
+    "one of the last": {"extra": lambda block, x: -x if block in CHOSEN else x, "change": choosing([4])},
+    "one of the first": {"extra": lambda block, x: -x if block in CHOSEN else x, "change": choosing([0, 1, 2])},
+    "identity": {
+        "extra": lambda b, x: -x if b is b.state.top else x,
+        "change": lambda m: setattr(m.state, "top", m.blocks[4]),
+    },
+    "unused result": {
+        "extra": lambda block, x: (x, x.exp()),
+        "loop": lambda m, x: [x := (r := b(x))[0] + r[1].detach() for b in m.blocks][-1],
+    },
+}
+_BY_DEFAULT = ("number", "shared object changed", "argument also kept", "one of the first", "unused result")
+
+
+@pytest.mark.parametrize(
+    "case", [case if case in _BY_DEFAULT else pytest.param(case, marks=pytest.mark.slow) for case in UNLIKE]
+)
+def test_a_block_that_differs_keeps_its_own_behaviour(case):
+    CHOSEN.clear()
+    assert assert_as_eager(lambda: Stack(**UNLIKE[case]), lambda model: steps(model, 1)).arithmetic.outside == 0
+
+
+def test_a_copied_block_is_guarded_as_a_traced_one(counts):
+    def script(model):
+        results, block = steps(model, 1), model.blocks[4]
+        block.scale = 2.0
+        results += steps(model, 1)
+        block.down.register_forward_hook(lambda module, inputs, y: -y)
+        return results + steps(model, 1) + [model(rows(7))]
+
+    assert assert_as_eager(Stack, script).exports == 3
+    assert counts["copied"] >= DEPTH - 2
+
+
+@pytest.mark.parametrize(
+    ("family", "checkpoints"),
+    [("llama", True), *(pytest.param(family, False, marks=pytest.mark.slow) for family in ("bert", "gpt2", "llama"))],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_layers_of_transformers_are_traced_once(family, checkpoints, counts):
+    def build():
+        model = tiny_model(family, dropout=0.0, num_hidden_layers=5, use_cache=False)
+        return model.gradient_checkpointing_enable() or model if checkpoints else model
+
+    def script(model):
+        losses = [model(**batch).loss for batch in token_batches()]
+        sum(losses).backward()
+        return losses
+
+    assert assert_as_eager(build, script).exports == 1
+    assert counts["copied"] >= 3 - checkpoints and counts["differentiated"] == 2
