@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks import jobs, operators, page, stack_race, stacks, whole_steps
 from benchmarks.cases import Case
-from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
+from benchmarks.contenders import EAGER, INDUCTOR, ORT, REGIONAL_INDUCTOR, Contender
 from benchmarks.full_size import FULL_SIZE
 from benchmarks.others import OTHERS
 from benchmarks.race import Result, Results, checked_gradient_error, race
@@ -104,9 +104,11 @@ def depth() -> Parts:
     contenders, rows = [ORT, INDUCTOR, REGIONAL_INDUCTOR], []
     for layers in (3, 12, 30):
         results = race(Case("bert", layers=layers), contenders, rounds=0, warm=True)
-        rows.append([layers, *(_seconds(x) for each in results.values() for x in (each.cold_seconds, each.warm_seconds))])
+        rows.append(
+            [layers, *(_seconds(x) for each in results.values() for x in (each.cold_seconds, each.warm_seconds))]
+        )
     header = [name for each in contenders for name in (f"{each.name}, cold", "warm")]
-    return {"depth": _table(["layers of `bert`", *header], rows) + _machine_line()}
+    return {"depth": _table(["layers of `bert`", *header], rows) + f"\n\n{page.machine()}"}
 
 
 def step_memory(names: Iterable[str] = FULL_SIZE) -> Parts:
@@ -116,7 +118,7 @@ def step_memory(names: Iterable[str] = FULL_SIZE) -> Parts:
     mean = statistics.geometric_mean(ratio for name, ratio in ratios.items() if name != "recurrent")
     rows.append(["ORT ÷ eager", *(f"{ratio:.2f}" for ratio in ratios.values()), f"{mean:.2f}"])
     header = ["", *(f"`{name}`" for name in peaks), "geometric mean, without `recurrent`"]
-    return {"step memory": _table(header, rows) + _machine_line()}
+    return {"step memory": _table(header, rows) + f"\n\n{page.machine()}"}
 
 
 def budget() -> Parts:

@@ -1,16 +1,13 @@
 """A model that Accelerate prepares is captured in place, as under Fabric."""
 
-import functools
-import operator
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ort_strategy.dynamo.sampling import Sampler
 from ort_strategy.dynamo.tree import CapturedTree
+from ort_strategy.integrations.losses import sample_losses
 from ort_strategy.integrations.wrapping import is_metric
 from ort_strategy.options import Options
 
@@ -25,22 +22,6 @@ def capture_prepared(model: Any, options: Options, accelerator: Any) -> Callable
     """A trainer evaluates the model that it was given, and may call its methods or parts, bypassing any wrapper."""
     module = model.module if isinstance(model, DistributedDataParallel) else model
     tree = CapturedTree(module, options, leave_out=is_metric)
-    if accelerator is not None and not isinstance(accelerator.backward, _SampledBackward):
-        accelerator.backward = _SampledBackward(accelerator.backward, tree.tracer.sampler)
+    if accelerator is not None:
+        sample_losses(accelerator, tree.tracer.sampler)
     return model.__call__
-
-
-class _SampledBackward:
-    """Shows each loss to the first model's sampler, which counts the work between the calls of modules."""
-
-    def __init__(self, backward: Callable[..., Any], sampler: Sampler) -> None:
-        self._backward, self._sampler = backward, sampler
-        functools.update_wrapper(self, backward, updated=())
-
-    def __call__(self, loss: Tensor, **kwargs: Any) -> Any:
-        self._sampler.sample_loss(loss)
-        return self._backward(loss, **kwargs)
-
-    def __reduce__(self) -> Any:
-        """A copy of the accelerator gets the plain method."""
-        return operator.getitem, ((self._backward,), 0)

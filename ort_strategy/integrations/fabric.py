@@ -4,17 +4,17 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from ort_strategy.diagnostics.progress import announce_exports
 from ort_strategy.diagnostics.statistics import statistics_of
 from ort_strategy.dynamo.call_hooks import CallHook
-from ort_strategy.dynamo.sampling import Sampler
 from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES
 from ort_strategy.integrations.deferred import DeferredStrategy
+from ort_strategy.integrations.losses import sample_losses
 from ort_strategy.integrations.optimizers import fuse_if_stock
 from ort_strategy.integrations.wrapping import is_metric, is_redirected, keep_bookkeeping_in_python
 from ort_strategy.options import Options, as_options
@@ -35,8 +35,6 @@ class ORTFabricStrategy(DeferredStrategy, Strategy):
 
     _packages = FABRIC_PACKAGES
     _precision_argument = "precision"
-    _sampler: Sampler | None = None
-    """The first module's, which also counts the work between the calls of modules."""
 
     def __init__(self, options: Options | Mapping[str, Any] | None = None, **ddp_kwargs: Any) -> None:
         super().__init__(**ddp_kwargs)
@@ -44,23 +42,15 @@ class ORTFabricStrategy(DeferredStrategy, Strategy):
         if self.options.capture == "step":
             warnings.warn('capture="step" has no effect under Fabric, which runs no step.', ORTWarning, stacklevel=2)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_sampler": None}
-
     def setup_module(self, module: nn.Module) -> Any:
         # Fabric has no teardown, so the capture lasts as long as the module.
         keep_bookkeeping_in_python()
         tree = CapturedTree(module, self.options, leave_out=is_metric, look_through=is_redirected)
-        self._sampler = self._sampler or tree.tracer.sampler
+        sample_losses(self, tree.tracer.sampler)
         CallHook.of(module).show_to_dynamo()  # So that a later `torch.compile` does not pass it by in silence.
         if self.is_global_zero:
             announce_exports(statistics_of(module), print)
         return super().setup_module(module)
-
-    def backward(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._sampler:
-            self._sampler.sample_loss(tensor)
-        super().backward(tensor, *args, **kwargs)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         fuse_if_stock(optimizer)

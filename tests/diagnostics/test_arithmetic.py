@@ -187,3 +187,4 @@ def test_products_in_a_fabric_loop_count_once_for_all_its_models():
             fabric.backward((second(first(torch.randn(4, 8))) @ torch.ones(8, 400)).sum())
     assert report(models).arithmetic.outside == 2 * 2 * 4 * 8 * 400
     assert report(models).arithmetic.on_ort > 0
+    first(torch.randn(4, 8)).sum().backward()  # Fabric allows that unless the strategy has a backward of its own.

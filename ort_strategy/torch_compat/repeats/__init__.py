@@ -43,7 +43,9 @@ def repeated_blocks_traced_once(root: nn.Module | None) -> Iterator[None]:
 
     def call_checkpoint(original: Callable[..., Any], checkpoint: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         trace = functools.partial(original, checkpoint, tx, args, kwargs)
-        return trace_of(tx.output).call(trace, tx, args[0].realize(), [ConstantVariable.create("checkpoint"), *args[1:]], kwargs)
+        return trace_of(tx.output).call(
+            trace, tx, args[0].realize(), [ConstantVariable.create("checkpoint"), *args[1:]], kwargs
+        )
 
     def note_change(original: Callable[..., Any], effects: Any, changed: Any, *args: Any, **kwargs: Any) -> Any:
         attribute = args[0] if args else None
