@@ -21,6 +21,7 @@ from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES
 from ort_strategy.integrations.optimizers import fuse_if_stock
 from ort_strategy.options import Options
+from ort_strategy.runtime.arena import give_memory_back
 
 _LIGHTNING = tuple(f"{package}." for package in (*TRAINER_PACKAGES, *FABRIC_PACKAGES))
 _BOOKKEEPING = {
@@ -112,6 +113,7 @@ class Wrapping:
         while self._unfusers:
             self._unfusers.pop()()
         announce_exports(statistics_of(self.module), None)
+        give_memory_back(self.module.parameters())
 
     def _capture(self, options: Options) -> CapturedTree:
         return CapturedTree(self.module, options, leave_out=is_metric, look_through=self._runs_in_python)

@@ -4,8 +4,6 @@ Forward is first cut into stretches where little passes from one to the next. Th
 never has to bring back more than one stretch at a time. Of the rest, what frees most for least work goes first.
 """
 
-import contextlib
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -14,16 +12,15 @@ from typing import Any
 
 import torch
 
-from ort_strategy.ir import Node, Size, Value, values_in
+from ort_strategy.ir import Node, Value, values_in
 from ort_strategy.ir.layout import root_of
+from ort_strategy.ir.usual_sizes import usual, usual_bytes, usual_elements
 from ort_strategy.ops.fused_attention import ATTENTION
 from ort_strategy.ops.random import DROPOUT_MASK
 from ort_strategy.torch_compat.operators import is_view
 
 aten = torch.ops.aten
 
-# A plan serves every batch, so it must not depend on the one that happened to come first.
-_USUAL_SIZE = 128
 # Reading and writing one element takes about as long as this many steps of a matrix product.
 _WORK_OF_AN_ELEMENT = 16
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
@@ -33,7 +30,7 @@ def within_budget(kept: Collection[Value], forward: Sequence[Node], results: Seq
     """What to keep in place of `kept`, with about `share` of its activations' bytes. The caller may hold `results`."""
     returned = set(map(root_of, values_in(results)))
     made = values_in([node.outputs for node in forward])
-    activations = {value: _bytes(value) for value in made if value in kept and value not in returned}
+    activations = {value: usual_bytes(value) for value in made if value in kept and value not in returned}
     borders = _borders(forward, activations)
     chosen, at_hand = set(kept), set(kept)
 
@@ -56,7 +53,7 @@ def within_budget(kept: Collection[Value], forward: Sequence[Node], results: Seq
         if excess <= 0:
             break
         nodes, sources = needs(value)
-        freed = activations[value] - sum(_bytes(source) for source in sources if source.node)
+        freed = activations[value] - sum(usual_bytes(source) for source in sources if source.node)
         if freed > 0:
             excess -= freed
             chosen.remove(value)
@@ -78,8 +75,8 @@ def _borders(forward: Sequence[Node], activations: dict[Value, int]) -> set[Valu
     spans = {value: (born[value], end) for value, end in last_read.items() if value in born}
     changes: defaultdict[int, int] = defaultdict(int)
     for value, (start, end) in spans.items():
-        changes[start] += _bytes(value)
-        changes[end] -= _bytes(value)
+        changes[start] += usual_bytes(value)
+        changes[end] -= usual_bytes(value)
     passing = list(itertools.accumulate(changes[position] for position in range(len(forward))))
 
     held = itertools.accumulate(sum(activations.get(x, 0) for x in values_in(node.outputs)) for node in forward)
@@ -97,26 +94,9 @@ def _work(node: Node) -> int:
         return 0
     per_element = _WORK_OF_AN_ELEMENT
     if node.op in _PRODUCTS:
-        per_element += _usual(node.args[-1].type.shape[-2])
+        per_element += usual(node.args[-1].type.shape[-2])
     elif node.op is aten.convolution.default:
-        per_element += math.prod(map(_usual, node.args[1].type.shape[1:]))
+        per_element += math.prod(map(usual, node.args[1].type.shape[1:]))
     elif node.op is ATTENTION:
-        per_element += 4 * _usual(node.args[1].type.shape[-2])
-    return per_element * sum(map(_elements, values_in(node.outputs)))
-
-
-def _bytes(value: Value) -> int:
-    return _elements(value) * value.type.dtype.itemsize
-
-
-def _elements(value: Value) -> int:
-    return math.prod(map(_usual, value.type.shape))
-
-
-@functools.lru_cache(maxsize=1024)
-def _usual(size: Size) -> int:
-    if isinstance(size, int):
-        return max(size, 1)
-    with contextlib.suppress(ZeroDivisionError, TypeError):
-        return max(int(size.subs(dict.fromkeys(size.free_symbols, _USUAL_SIZE))), 1)
-    return _USUAL_SIZE
+        per_element += 4 * usual(node.args[1].type.shape[-2])
+    return per_element * sum(map(usual_elements, values_in(node.outputs)))

@@ -65,8 +65,12 @@ def partition(joint: Graph, signature: Signature, fuses: bool, budget: float) ->
     return forward_graph, Backward(backward_graph, len(saved), activations, saving)
 
 
+def is_free(node: Node) -> bool:
+    return not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING)
+
+
 def _is_always_repeated(node: Node) -> bool:
-    return not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING or node.origin.checkpointed)
+    return is_free(node) or (node.origin.checkpointed and not node.ordered)
 
 
 def _past_repeated_nodes(needed: Collection[Value], forward: list[Node]) -> set[Value]:
@@ -102,8 +106,7 @@ def _cheap_to_derive(kept: set[Value], joint: Graph, forward: list[Node]) -> set
     derivable, dropped = set(kept), set[Value]()
     for node in forward:
         is_cheap = is_pointwise(node) and node.op is not aten.sum.dim_IntList
-        is_free = not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING)
-        if (is_cheap or is_free) and derivable.issuperset(node.inputs):
+        if (is_cheap or is_free(node)) and derivable.issuperset(node.inputs):
             derivable.update(values_in(node.outputs))
             dropped.update(value for value in values_in(node.outputs) if value in kept and is_only_fused(value, users))
     return dropped

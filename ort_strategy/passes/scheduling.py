@@ -1,10 +1,12 @@
 """Groups a lowered graph into as few sessions as it allows, and writes the plan."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, map_arguments, values_in
+from ort_strategy.ir.usual_sizes import usual_bytes
 from ort_strategy.ops.backend import Backend, Emitter
 from ort_strategy.passes.lowering import runs_on_ort
 from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
@@ -13,6 +15,8 @@ from ort_strategy.runtime.sizes import readings
 # Some sessions hold their inputs until they end. Cutting once this many activations are spent, about one transformer
 # layer's worth, frees memory through backward nearly as eager does.
 _SPENT_ACTIVATIONS_PER_SESSION = 12
+# A convolutional net has a few that are far larger than the rest.
+_SPENT_SHARE_PER_SESSION = 1 / 6
 
 
 def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = (), *, refused: bool = False) -> Plan:
@@ -70,13 +74,14 @@ def _groups(
     waiting: list[Node] = []
     in_session: set[Node | None] = set()
     in_waiting: set[Node | None] = set()
-    spent = 0
+    spent = 0.0
+    shares = _shares_of_a_session(activations)
     current: Emitter | None = None
 
     def close() -> Iterator[list[Node]]:
         nonlocal session, spent
         yield from filter(None, [session, *([node] for node in waiting)])
-        session, spent = [], 0
+        session, spent = [], 0.0
         for collection in (waiting, in_session, in_waiting):
             collection.clear()
 
@@ -84,13 +89,13 @@ def _groups(
         reads = _reads(node)
         producers = {value.node for value in reads}
         if emitter := emitter_for(node):
-            holds_too_much = emitter.holds_inputs and spent >= _SPENT_ACTIVATIONS_PER_SESSION
+            holds_too_much = emitter.holds_inputs and spent >= 1
             if emitter != current or producers & in_waiting or holds_too_much or _follows_any(node, waiting):
                 yield from close()
             current = emitter
             session.append(node)
             in_session.add(node)
-            spent += sum(last_reader.get(value) is node for value in set(reads))
+            spent += sum(shares[value] for value in set(reads) if last_reader.get(value) is node)
         elif producers & in_session or producers & in_waiting or _follows_any(node, session, waiting):
             waiting.append(node)
             in_waiting.add(node)
@@ -99,6 +104,13 @@ def _groups(
         else:
             yield [node]
     yield from close()
+
+
+def _shares_of_a_session(activations: set[Value]) -> dict[Value, float]:
+    """How much of what one session may hold each takes up."""
+    sizes = {value: usual_bytes(value) for value in activations}
+    most = _SPENT_SHARE_PER_SESSION * sum(sizes.values()) if len(sizes) > _SPENT_ACTIVATIONS_PER_SESSION else math.inf
+    return {value: max(1 / _SPENT_ACTIVATIONS_PER_SESSION, size / most) for value, size in sizes.items()}
 
 
 def _follows_any(node: Node, *groups: list[Node]) -> bool:

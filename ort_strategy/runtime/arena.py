@@ -1,8 +1,10 @@
 """The one CPU arena of all sessions. With one each, memory would grow with their number."""
 
 import functools
+from collections.abc import Iterable
 
 import numpy
+import torch
 
 from ort_strategy.runtime.ort import onnxruntime
 from ort_strategy.runtime.providers import CPU, FATAL_ONLY, trial_model
@@ -42,6 +44,15 @@ def shrink_arena() -> None:
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     _trial_session().run(None, {"x": numpy.zeros(1, numpy.float32)}, options)
+
+
+def give_memory_back(weights: Iterable[torch.Tensor]) -> None:
+    """When training ends. The last gradients lie all over the arena, and move out first."""
+    if share_arena.cache_info().currsize:
+        for gradient in (weight.grad for weight in weights):
+            if gradient is not None and gradient.layout is torch.strided and not gradient.untyped_storage().resizable():
+                gradient.data = gradient.detach().clone()
+        shrink_arena()
 
 
 @functools.cache

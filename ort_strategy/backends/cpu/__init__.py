@@ -31,6 +31,7 @@ from ort_strategy.ops.backend import Passes, Substitute
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.passes.halves import save_halves
+from ort_strategy.passes.recomputation import repeat_cheap_activations
 from ort_strategy.torch_compat.operators import has_tag, is_view
 
 __all__ = ["Bfloat16", "CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling", "stock"]
@@ -43,7 +44,13 @@ _PORTABLE = Passes(
     lowered=[embeddings.fold_addends, embeddings.fold_gathers, use_line_kernels, store_halves, fuse_rows],
 )
 _TUNED = Passes(
-    joint=[*_PORTABLE.joint, recomputed_images.forget_pooled_inputs, recomputed_images.repeat_norms, save_halves],
+    joint=[
+        *_PORTABLE.joint,
+        recomputed_images.forget_pooled_inputs,
+        recomputed_images.split_norms,
+        repeat_cheap_activations,
+        save_halves,
+    ],
     partitioned=[save_images],
     forward=[skip_padding],
     backward=_PORTABLE.backward,

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from ort_strategy.backends.cpu.images import has_image_kernels
-from ort_strategy.ir import Graph, Node, Value, values_in
+from ort_strategy.ir import Graph, Node
 from ort_strategy.ops.batch_norm import NORMALISE
 from ort_strategy.ops.group_norm import NORMALISE_GROUPS
 from ort_strategy.ops.kept import POOLING_GRADIENTS
 from ort_strategy.ops.registry import user_symbolics
-from ort_strategy.passes.partition import is_only_fused, is_pointwise
 
 aten = torch.ops.aten
 
@@ -31,8 +30,8 @@ def forget_pooled_inputs(graph: Graph) -> None:
     graph.rewrite(rule)
 
 
-def repeat_norms(graph: Graph) -> None:
-    """Backward has a norm's input and moments anyway. From them it gets the result, and its activation."""
+def split_norms(graph: Graph) -> None:
+    """Backward has a norm's input and moments anyway. Split off, the step from them to the result can be repeated."""
 
     def split(node: Node) -> Sequence[Any] | None:
         is_batch_norm = node.op is aten._native_batch_norm_legit_functional.default and node.args[5]  # In training.
@@ -46,12 +45,3 @@ def repeat_norms(graph: Graph) -> None:
         return graph.add(op, [x, weight, bias, mean, scale], [y.type], node.origin).output, *node.outputs[1:]
 
     graph.rewrite(split)
-    users = graph.users()
-    repeated: set[Value] = set()
-    for node in graph.nodes:
-        follows = is_pointwise(node) and not node.origin.backward and node.inputs and repeated.issuperset(node.inputs)
-        if (node.op in (NORMALISE, NORMALISE_GROUPS) or follows) and all(
-            is_only_fused(y, users) for y in values_in(node.outputs)
-        ):
-            node.origin = replace(node.origin, checkpointed=True)
-            repeated.update(values_in(node.outputs))
