@@ -63,6 +63,7 @@ from ort_strategy.torch_compat.private import (
     trace_rules,
     wrap_guarded_code,
 )
+from ort_strategy.torch_compat.shapes import forget_finished_traces
 
 _ALL_IN_PYTHON = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 _NEVER = ConvertFrameReturn()
@@ -110,6 +111,7 @@ class FrameConverter:
         self._blamed: set[tuple[str, str]] = set()
         self._codes: dict[int, types.CodeType] = {}
         weakref.finalize(self, cache_entries.discard_graphs, self._codes.values(), self._backend).atexit = False
+        weakref.finalize(self, forget_finished_traces).atexit = False
 
     def entry_for(self, target: Callable[..., Any]) -> Callable[..., Any]:
         """The function through which to call `target`. Modules of one class share it, and so can share graphs."""

@@ -45,3 +45,10 @@ def expression_of(size: Any) -> Any:
 
 def layout_expressions(x: torch.Tensor) -> tuple[Any, ...]:
     return tuple(map(expression_of, x.shape)), tuple(map(expression_of, x.stride())), expression_of(x.storage_offset())
+
+
+def forget_finished_traces() -> None:
+    """Some methods remember their last few hundred calls, and with them the traces that those belonged to."""
+    for member in vars(ShapeEnv).values():
+        if hasattr(member, "cache_clear"):
+            member.cache_clear()

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from capture_kit import Pair, step
+from lightning_kit import Classifier, loader, trainer
 from torch import nn
 
 from ort_strategy import ORTModule, SkipCheck, report
@@ -142,3 +143,34 @@ def test_an_outsized_result_gives_its_pages_back_only_when_its_last_view_dies():
         del rows
         assert before - resident() > 0.9 * size
     assert pair.report.ort_calls == 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's counts of pages and threads")
+def test_a_sweep_of_models_ends_with_the_threads_and_memory_of_one():
+    def after(widths):
+        for width in widths:
+            model = ORTModule(nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.LayerNorm(width), nn.Linear(width, 3)))
+            step(model, torch.randn(50, 4))
+            assert report(model).ort_calls == 2
+        del model
+        gc.collect()
+        return len(list(Path("/proc/self/task").iterdir())), len(session._live), resident_megabytes()
+
+    (*counts, memory), (*later_counts, later_memory) = after([500, 501]), after(range(502, 552))
+    assert later_counts == counts
+    assert later_memory - memory < 15  # torch keeps the types of the tensors that it has traced.
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
+def test_a_fit_gives_its_activations_memory_back():
+    class Wide(Classifier):
+        def logits(self, x):
+            return self.net(x.repeat(400_000, 1)).view(-1, len(x), 3).mean(0)
+
+        def on_train_end(self):
+            self.resident = resident_megabytes()
+
+    trainer("ort").fit(model := Wide(), loader())
+    assert model.resident - resident_megabytes() > 100
+    assert report(model).ort_calls > 0
