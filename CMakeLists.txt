@@ -9,7 +9,13 @@ check_language(CXX)
 if(CMAKE_CXX_COMPILER)
   enable_language(CXX)
 endif()
-if(NOT WIN32 AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" AND "cxx_std_20" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
+if(WIN32)
+  # MSVC has no vector extensions, and there GCC spills wide vectors to a stack that it has not aligned for them.
+  set(compilers "Clang")
+else()
+  set(compilers "GNU|Clang")
+endif()
+if(NOT MSVC AND CMAKE_CXX_COMPILER_ID MATCHES ${compilers} AND "cxx_std_20" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
   set(CMAKE_CXX_STANDARD 20)
   include(CheckCXXSourceCompiles)
   check_cxx_source_compiles("
@@ -18,7 +24,7 @@ if(NOT WIN32 AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" AND "cxx_std_20" IN_L
     int main() { return std::bit_cast<int>(0.0f); }" HAS_CXX20_LIBRARY)
 endif()
 if(NOT HAS_CXX20_LIBRARY)
-  message(WARNING "No GCC or Clang with C++20 was found: installing without native kernels.")
+  message(WARNING "No Clang, or outside Windows GCC, with C++20 was found: installing without native kernels.")
   return()
 endif()
 
@@ -38,7 +44,11 @@ endif()
 
 function(add_native_library target)
   add_library(${target} MODULE ${ARGN})
-  set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so")
+  set_target_properties(${target} PROPERTIES PREFIX "")
+  if(MINGW)
+    # Windows does not come with this C++ library.
+    target_link_options(${target} PRIVATE -static -pthread)
+  endif()
   target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
   install(TARGETS ${target} LIBRARY DESTINATION ort_strategy/lib)
 endfunction()
@@ -48,7 +58,7 @@ add_library(glue OBJECT ${glue_sources})
 
 function(add_operator_library target)
   add_native_library(${target} $<TARGET_OBJECTS:glue> ${ARGN})
-  if(NOT APPLE)
+  if(NOT APPLE AND NOT WIN32)
     # Scratch memory and torch's tensors can outlive the session which loaded the library.
     target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic)
   endif()
@@ -61,11 +71,15 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Interleaves the long chains of `erf` and the like, which GCC does not do by itself on x86.
   list(APPEND tile_options -fschedule-insns -fsched-pressure)
 endif()
-set_source_files_properties(csrc/cpu/rows/tile_functions.cpp PROPERTIES COMPILE_OPTIONS "${tile_options}")
+set_source_files_properties(csrc/cpu/rows/tile_functions.cpp PROPERTIES COMPILE_OPTIONS "${tile_options}"
+                            SKIP_PRECOMPILE_HEADERS ON)
 
 # One library for each instruction set, so that the linker can never mix their copies of an inline function.
 function(add_kernels isa)
   add_operator_library(kernels_${isa} ${kernel_sources})
+  # A third of the time of a build would go into reading these again for each file.
+  target_precompile_headers(kernels_${isa} PRIVATE <algorithm> <cmath> <functional> <memory> <string> <vector>
+                            <cpu/simd.h>)
   # Neither flag changes how NaN, infinity or the order of a sum is treated.
   target_compile_options(kernels_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
@@ -85,4 +99,10 @@ if(TARGETS_X86_64)
   # csrc/probe/cpu_probe.cpp asks the CPU for these same features.
   add_kernels(avx2 -mavx2 -mfma)
   add_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()
+
+check_cxx_symbol_exists(__aarch64__ "" TARGETS_ARM64)
+if(TARGETS_ARM64)
+  # GCC's early scheduling hoists the loads of a product's tile, which then no longer fits in the registers.
+  add_kernels(neon -DORT_STRATEGY_NEON $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()

@@ -1,7 +1,6 @@
 """One contender on one case, in a process of its own, so that start-up and memory are its alone."""
 
 import multiprocessing
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,8 +16,11 @@ Process = Callable[..., Any]
 """Calls a function in another process, and gives its result."""
 
 # Every process starts with what any training script has imported, and with neither compiler.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "transformers.modeling_utils"])
+if sys.platform == "win32":
+    _CONTEXT = multiprocessing.get_context("spawn")
+else:
+    _CONTEXT = multiprocessing.get_context("forkserver")
+    _CONTEXT.set_forkserver_preload(["torch", "transformers.modeling_utils"])
 
 
 @contextmanager
@@ -78,4 +80,10 @@ def added_bytes() -> int:
 
 
 def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -52,6 +52,14 @@ inline Floats concatenate(Halves first, Halves second) {
 #endif
 }
 
+#if defined(ORT_STRATEGY_NEON)
+
+inline Floats from_float16(Bits half) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(half))); }
+
+inline Bits to_float16(Floats x) { return vmovl_u16(vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
+#else
+
 // What the exponent biases of float32 and float16 differ by, in the place of float32's exponent.
 inline constexpr uint32_t kFloat16Rebias = (127u - 15u) << 23;
 
@@ -73,5 +81,7 @@ inline Bits to_float16(Floats x) {
   const Bits half = magnitude < 0x1p-14f ? subnormal : magnitude < 0x1p16f ? normal : beyond;
   return half | ((to_bits(x) & kSignBit) >> 16);
 }
+
+#endif
 
 }  // namespace ort_strategy

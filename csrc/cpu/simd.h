@@ -68,6 +68,11 @@ inline Floats load_partial(const float* source, int64_t count, float fill = 0.0f
 #elif defined(__AVX2__)
   const Ints mask = first_lanes(count);
   return mask ? Floats(_mm256_maskload_ps(source, reinterpret_cast<__m256i>(mask))) : splat(fill);
+#elif defined(ORT_STRATEGY_NEON)
+  if (count == kLanes) return load(source);
+  const float32x2_t rest = vdup_n_f32(fill);
+  const float32x2_t odd = count & 1 ? vld1_lane_f32(source + (count & 2), rest, 0) : rest;
+  return count & 2 ? vcombine_f32(vld1_f32(source), odd) : vcombine_f32(odd, rest);
 #else
   Floats v = splat(fill);
   for (int lane = 0; lane < kLanes; ++lane)
@@ -80,6 +85,10 @@ inline Floats load_partial(const float* source, int64_t count, float fill = 0.0f
 inline void store_partial(float* target, Floats v, int64_t count) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(target, static_cast<__mmask16>((1u << count) - 1), v);
+#elif defined(ORT_STRATEGY_NEON)
+  if (count == kLanes) return store(target, v);
+  if (count & 2) vst1_f32(target, vget_low_f32(v));
+  if (count & 1) vst1_lane_f32(target + (count & 2), count & 2 ? vget_high_f32(v) : vget_low_f32(v), 0);
 #else
   // AVX2's masked store is microcoded on AMD cores, and slower than this.
   if (count == kLanes) return store(target, v);
@@ -124,8 +133,13 @@ inline Floats copysign(Floats magnitude, Floats sign) {
 }
 
 // As in torch, a NaN on either side gives NaN.
+#if defined(ORT_STRATEGY_NEON)
+inline Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
+inline Floats minimum(Floats a, Floats b) { return vminq_f32(a, b); }
+#else
 inline Floats maximum(Floats a, Floats b) { return ((a > b) | (a != a)) ? a : b; }
 inline Floats minimum(Floats a, Floats b) { return ((a < b) | (a != a)) ? a : b; }
+#endif
 
 // Combines the lanes as a tree, and leaves the result in every lane.
 template <int kDistance = kLanes / 2, typename Combine>
@@ -149,7 +163,11 @@ inline float horizontal_sum(Floats v) {
 
 // NaN if any lane is.
 inline float horizontal_max(Floats v) {
+#if defined(ORT_STRATEGY_NEON)
+  return vmaxvq_f32(v);
+#else
   return fold_lanes(v, [](Floats a, Floats b) { return maximum(a, b); })[0];
+#endif
 }
 
 // A bit for each lane of a mask, with the first lane's lowest.
@@ -158,6 +176,8 @@ inline uint32_t lane_bits(Ints mask) {
   return _mm512_test_epi32_mask(reinterpret_cast<__m512i>(mask), reinterpret_cast<__m512i>(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(reinterpret_cast<__m256>(mask));
+#elif defined(ORT_STRATEGY_NEON)
+  return vaddvq_s32(mask & Ints{1, 2, 4, 8});
 #else
   return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
 #endif

@@ -4,8 +4,8 @@
 #include <exception>
 #include <thread>
 
-#include "cpu/cores.h"
 #include "ort/errors.h"
+#include "platform/cores.h"
 
 namespace ort_strategy {
 namespace {
@@ -13,7 +13,11 @@ namespace {
 // GOMP_parallel, which is what `#pragma omp parallel` calls. Every thread of the team runs `body`.
 using StartTeam = void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
 
+// torch_parallel_for, of torch's C interface, for an OpenMP runtime without that function. It returns 0 for success.
+using StartLoop = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void*);
+
 std::atomic<StartTeam> start_team = nullptr;
+std::atomic<StartLoop> start_loop = nullptr;
 
 // Tasks that several threads share out among themselves.
 class Tasks {
@@ -49,7 +53,9 @@ class Tasks {
 
 }  // namespace
 
-Threads Threads::of_torch(int64_t count) { return start_team.load() ? Threads(nullptr, count, count) : Threads(); }
+Threads Threads::of_torch(int64_t count) {
+  return start_team.load() || start_loop.load() ? Threads(nullptr, count, count) : Threads();
+}
 
 void Threads::run(int64_t count, void (*call)(const void*, int64_t), const void* closure) const {
   const int64_t workers = std::min(count, count_);
@@ -61,6 +67,9 @@ void Threads::run(int64_t count, void (*call)(const void*, int64_t), const void*
   if (context_) {
     const auto join = [](void* shared, size_t) { Tasks::join(shared); };
     check(abi::KernelContext_ParallelFor(context_, join, workers, 0, &tasks));
+  } else if (const StartLoop start = start_loop) {
+    const auto join = [](int64_t, int64_t, void* shared) { Tasks::join(shared); };
+    require(start(0, workers, 1, join, &tasks) == 0, "torch could not start its threads");
   } else {
     // Always the whole team: OpenMP ends the threads that a smaller one leaves out, and must then start them again.
     start_team.load()(Tasks::join, &tasks, pool_size_, 0);
@@ -68,7 +77,8 @@ void Threads::run(int64_t count, void (*call)(const void*, int64_t), const void*
   tasks.rethrow();
 }
 
-// Python finds the function in torch's own OpenMP runtime, and takes it away in a forked child, which has no team.
-extern "C" __attribute__((visibility("default"))) void ort_strategy_lend_team(StartTeam start) { start_team = start; }
+// Python lends one of the two, and takes it away in a forked child, which has no team.
+ORT_STRATEGY_EXPORT void ort_strategy_lend_team(StartTeam start) { start_team = start; }
+ORT_STRATEGY_EXPORT void ort_strategy_lend_loop(StartLoop start) { start_loop = start; }
 
 }  // namespace ort_strategy

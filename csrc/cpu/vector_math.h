@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "cpu/simd.h"
+#include "platform/sine.h"
 
 namespace ort_strategy {
 
@@ -31,12 +32,14 @@ inline Floats polynomial(Floats x, float first, Rest... rest) {
   }
 }
 
-// Both let a NaN in `x` through, and are one instruction on x86.
+// Both let a NaN in `x` through, and are one instruction on x86 and Arm.
 inline Floats at_least(Floats x, float bound) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xffff, splat(bound), x);
 #elif defined(__AVX2__)
   return _mm256_max_ps(splat(bound), x);
+#elif defined(ORT_STRATEGY_NEON)
+  return maximum(x, splat(bound));
 #else
   return x < bound ? splat(bound) : x;
 #endif
@@ -47,6 +50,8 @@ inline Floats at_most(Floats x, float bound) {
   return _mm512_maskz_min_ps(0xffff, splat(bound), x);
 #elif defined(__AVX2__)
   return _mm256_min_ps(splat(bound), x);
+#elif defined(ORT_STRATEGY_NEON)
+  return minimum(x, splat(bound));
 #else
   return x > bound ? splat(bound) : x;
 #endif
@@ -164,18 +169,22 @@ inline Floats erf(Floats x) {
 }
 
 inline Floats sin(Floats x) {
-  if (any(abs(x) > 1e6f)) return detail::lane_by_lane(x, [](float value) { return std::sin(value); });
+  if (any(abs(x) > 1e6f)) return detail::lane_by_lane(x, [](float value) { return sine(value); });
   return detail::shifted_sine(x, 0);
 }
 
 inline Floats cos(Floats x) {
-  if (any(abs(x) > 1e6f)) return detail::lane_by_lane(x, [](float value) { return std::cos(value); });
+  if (any(abs(x) > 1e6f)) return detail::lane_by_lane(x, [](float value) { return cosine(value); });
   return detail::shifted_sine(x, 1);
 }
 
 inline Floats floor(Floats x) {
+#if defined(ORT_STRATEGY_NEON)
+  return vrndmq_f32(x);
+#else
   const Floats nearest = copysign((abs(x) + 0x1p23f) - 0x1p23f, x);
   return abs(x) < 0x1p23f ? (nearest > x ? nearest - 1.0f : nearest) : x;
+#endif
 }
 
 inline Floats pow(Floats base, Floats exponent) {

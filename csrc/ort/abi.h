@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#define ORT_STRATEGY_EXPORT extern "C" __attribute__((visibility("default")))
+#include "platform/export.h"
 
 namespace ort_strategy::abi {
 

@@ -3,8 +3,10 @@
 #include <cpuid.h>
 #endif
 
+#include "platform/export.h"
+
 // 0 if the CPU cannot multiply bfloat16, 1 if its vectors can, 2 if it has matrix units for that as well.
-extern "C" __attribute__((visibility("default"))) int ort_strategy_bfloat16_level() {
+ORT_STRATEGY_EXPORT int ort_strategy_bfloat16_level() {
 #if defined(__x86_64__)
   unsigned a, b, c, d;
   const bool vectors = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
@@ -15,8 +17,8 @@ extern "C" __attribute__((visibility("default"))) int ort_strategy_bfloat16_leve
 #endif
 }
 
-// 0 for the portable library alone, 1 with AVX2, 2 with AVX-512 as well.
-extern "C" __attribute__((visibility("default"))) int ort_strategy_cpu_level() {
+// 0 if the CPU has neither AVX2 nor AVX-512, 1 with AVX2, 2 with AVX-512 as well.
+ORT_STRATEGY_EXPORT int ort_strategy_cpu_level() {
 #if defined(__x86_64__)
   // These also check that the operating system saves the wide registers.
   __builtin_cpu_init();

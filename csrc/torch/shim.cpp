@@ -1,10 +1,9 @@
 #include "torch/shim.h"
 
-#include <dlfcn.h>
-
 #include <optional>
 
 #include "ort/errors.h"
+#include "platform/loaded_library.h"
 
 namespace ort_strategy::torch {
 namespace {
@@ -20,13 +19,13 @@ const Shim& shim() {
 
 void check(int32_t status) { require(status == 0, "a call of torch's C interface failed"); }
 
-// Looks in a library that is loaded, and in those it depends on. Gives the name of what is missing, or else null.
+// Looks in a library that is loaded. Gives the name of what is missing, or else null.
 ORT_STRATEGY_EXPORT const char* ort_strategy_connect_torch(const char* library) noexcept {
-  void* const handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  void* const handle = loaded_library(library);
   if (!handle) return library;
   Shim found;
 #define FIND(name, ...) \
-  if (!(found.name = reinterpret_cast<decltype(found.name)>(dlsym(handle, #name)))) return #name;
+  if (!(found.name = reinterpret_cast<decltype(found.name)>(find_symbol(handle, #name)))) return #name;
   ORT_STRATEGY_SHIM(FIND)
 #undef FIND
   connected = found;

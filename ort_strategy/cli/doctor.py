@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from ort_strategy.runtime import distributions
-from ort_strategy.runtime.native import installed_library, kernel_library, usable_libraries
+from ort_strategy.runtime.native import COMPILERS, installed_library, kernel_library, usable_libraries
 from ort_strategy.support import TESTED_TORCH, TORCH_CURE, is_tested_torch
 
 _REINSTALL = "reinstall ort-strategy, adding `--force-reinstall --no-deps --no-cache-dir` to its pip command"
@@ -124,9 +124,7 @@ def _native_kernels() -> Findings:
         yield Problem(f"ORT_STRATEGY_ISA switches the native kernels off. {slower}", "unset ORT_STRATEGY_ISA")
     else:
         yield Fact("native kernels", "not built")
-        yield Problem(
-            f"The native kernels were not built. {slower}", f"install GCC 11+ or Clang 14+, then {_REINSTALL}"
-        )
+        yield Problem(f"The native kernels were not built. {slower}", f"install {COMPILERS}, then {_REINSTALL}")
 
 
 def _entry_points() -> Findings:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,11 @@ import ort_strategy
 from ort_strategy import words
 from ort_strategy.errors import ORTWarning
 
-# Slowest first, as cpu_probe numbers them.
-_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+LIBRARY_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+COMPILERS = "Clang 14+" if sys.platform == "win32" else "GCC 11+ or Clang 14+"
+
+# Slowest first, each with the level that it needs, as cpu_probe numbers them. Every 64-bit Arm CPU has NEON.
+_INSTRUCTION_SETS = {"portable": 0, "neon": 0, "avx2": 1, "avx512": 2}
 
 
 @dataclass(frozen=True)
@@ -38,19 +42,19 @@ def kernel_library() -> KernelLibrary | None:
         warnings.warn(
             "ort-strategy was installed without its native kernels. Training is right, but attention, the loss, "
             "dropout and normalisation run unfused, so expect it to be slower than plain PyTorch. To get them, "
-            "install GCC 11+ or Clang 14+ and reinstall with `pip install --force-reinstall --no-deps --no-cache-dir`.",
+            f"install {COMPILERS} and reinstall with `pip install --force-reinstall --no-deps --no-cache-dir`.",
             ORTWarning,
             stacklevel=2,
         )
         return None
-    return libraries[max(libraries, key=_INSTRUCTION_SETS.index)]
+    return [*libraries.values()][-1]
 
 
 def usable_libraries() -> list[KernelLibrary]:
     """Every library that was built and that this CPU can run, slowest first."""
     probe = installed_library("cpu_probe")
     level = ctypes.CDLL(str(probe)).ort_strategy_cpu_level() if probe else 0
-    paths = {isa: installed_library(f"kernels_{isa}") for isa in _INSTRUCTION_SETS[: level + 1]}
+    paths = {isa: installed_library(f"kernels_{isa}") for isa, needed in _INSTRUCTION_SETS.items() if needed <= level}
     return [KernelLibrary(path, isa) for isa, path in paths.items() if path]
 
 
@@ -63,5 +67,5 @@ def bfloat16_level() -> int:
 
 def installed_library(name: str) -> Path | None:
     """An editable install keeps the libraries apart from the source, so every folder of the package is searched."""
-    paths = (Path(folder, "lib", f"{name}.so") for folder in ort_strategy.__path__)
+    paths = (Path(folder, "lib", name + LIBRARY_SUFFIX) for folder in ort_strategy.__path__)
     return next((path for path in paths if path.is_file()), None)

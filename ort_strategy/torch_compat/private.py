@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401, I001
 
+import sys
+
 import torch
 import torch._dynamo
 from torch.autograd import forward_ad
@@ -104,8 +106,8 @@ from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 
 execution_engine = torch.autograd.Variable._execution_engine
 
-TORCH_EXTENSION = str(torch._C.__file__)
-"""The library through which torch's C interface and its OpenMP are found."""
+TORCH_EXTENSION = "torch_cpu.dll" if sys.platform == "win32" else str(torch._C.__file__)
+"""The library through which torch's C interface and its OpenMP are found. Windows searches no dependencies."""
 
 
 def is_in_forward_ad() -> bool:

@@ -1,14 +1,13 @@
 // A block of the right operand is packed to stay in the L2 cache, and a few rows of the left one sweep across it.
 #include "cpu/gemm/gemm.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <deque>
 #include <memory>
 #include <thread>
 
 #include "cpu/gemm/gemm_tile.h"
+#include "platform/cache_size.h"
 
 namespace ort_strategy {
 namespace {
@@ -16,13 +15,6 @@ namespace {
 // Each block of the depth is summed from zero, which also keeps long sums accurate.
 constexpr int64_t kMostDepth = 384;
 constexpr int64_t kRowsPerBand = 8 * kTileRows;
-
-int64_t l2_cache_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
-#endif
-  return 512 << 10;
-}
 
 // A block of the right operand: where it starts, and the size of its product with the left one.
 struct Block {

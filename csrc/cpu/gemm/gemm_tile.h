@@ -69,6 +69,31 @@ template <int kVectors>
   }
 }
 
+#if defined(ORT_STRATEGY_NEON)
+// Four steps along contiguous rows of `a`, from `k` on. NEON multiplies by any lane of a vector, so a row takes one
+// load for all four. With 24 sums and 6 rows, that leaves two registers for `b`.
+template <int kRows, int kVectors>
+[[gnu::always_inline]] inline void add_four_steps(Floats (&sums)[kRows][kVectors], const float* const (&a)[kRows],
+                                                  int64_t k, const float* b, int64_t b_step) {
+  Floats factors[kRows];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) factors[i] = load(a[i] + k);
+  const auto step = [&](auto lane) __attribute__((always_inline)) {
+    constexpr int kLane = decltype(lane)::value;
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      const Floats column = load(b + kLane * b_step + j * kLanes);
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) sums[i][j] = vfmaq_laneq_f32(sums[i][j], column, factors[i], kLane);
+    }
+  };
+  step(std::integral_constant<int, 0>());
+  step(std::integral_constant<int, 1>());
+  step(std::integral_constant<int, 2>());
+  step(std::integral_constant<int, 3>());
+}
+#endif
+
 template <int kRows, int kVectors, bool kPairs>
 void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t column, int64_t last_lanes,
                    Lookahead& lookahead) {
@@ -100,6 +125,12 @@ void multiply_tile(const Strip& strip, const float* b, int64_t b_step, int64_t c
     b += b_step;
   };
   int64_t left = strip.depth;
+#if defined(ORT_STRATEGY_NEON)
+  for (; !kPairs && a_step == 1 && left >= kLanes; left -= kLanes, k += kLanes, b += kLanes * b_step) {
+    if (k % kStepsPerFetch == 0) lookahead.fetch_line();
+    add_four_steps(sums, a, k, b, b_step);
+  }
+#endif
   for (; left >= kStepsPerFetch; left -= kStepsPerFetch) {
     lookahead.fetch_line();
 #pragma GCC unroll 2

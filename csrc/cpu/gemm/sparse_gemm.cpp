@@ -100,8 +100,8 @@ void multiply_part(ProductSize size, Matrix a, Matrix b, Result result) {
 bool is_worth_skipping_zeros(ProductSize size, Matrix a) {
   if (size.rows < kLeastRows || size.depth < kLeastDepth || size.columns < kSparseTileColumns) return false;
   // With AVX2, the two kernels are level at 60% of nonzeros. Wider vectors leave a panel half as deep, and a narrow
-  // tile waits for its own sums.
-  constexpr int kSamples = 128, kLevel = kLanes <= 8 ? 76 : 32, kVectorsToKeepBusy = 10;
+  // tile waits for its own sums. For the other instruction sets the level is a cautious guess.
+  constexpr int kSamples = 128, kLevel = kLanes == 8 ? 76 : 32, kVectorsToKeepBusy = 10;
   const int64_t vectors = std::min<int64_t>(panel_columns(size) / kLanes, kVectorsToKeepBusy);
   const int64_t most = kLevel * vectors / kVectorsToKeepBusy;
   int nonzeros = 0;

@@ -8,8 +8,7 @@
 #include <utility>
 
 #include "cuda/interop/symbols.h"
-
-#define EXPORTED extern "C" __attribute__((visibility("default")))
+#include "platform/export.h"
 
 namespace ort_strategy::cuda {
 namespace {
@@ -62,12 +61,12 @@ void order(Stream earlier, Stream later) {
 
 }  // namespace
 
-EXPORTED const char* ort_strategy_cuda_connect(const char* torch_library) noexcept {
+ORT_STRATEGY_EXPORT const char* ort_strategy_cuda_connect(const char* torch_library) noexcept {
   return failure_of([&] { connected = find_symbols(torch_library); });
 }
 
 // ONNX Runtime's gpu_external_alloc. The block belongs to the calling thread's device and current stream.
-EXPORTED void* ort_strategy_cuda_allocate(size_t bytes) noexcept {
+ORT_STRATEGY_EXPORT void* ort_strategy_cuda_allocate(size_t bytes) noexcept {
   void* block = nullptr;
   int status = 1;
   failure_of([&] { status = api().aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &block); });
@@ -77,25 +76,25 @@ EXPORTED void* ort_strategy_cuda_allocate(size_t bytes) noexcept {
 }
 
 // ONNX Runtime's gpu_external_free. It is called from destructors, so a failure has nowhere to go.
-EXPORTED void ort_strategy_cuda_release(void* block) noexcept {
+ORT_STRATEGY_EXPORT void ort_strategy_cuda_release(void* block) noexcept {
   if (block) failure_of([&] { api().aoti_torch_cuda_caching_allocator_raw_delete(block); });
 }
 
 // The size of the last block that this thread was refused, once. ONNX Runtime's own error does not tell.
-EXPORTED size_t ort_strategy_cuda_take_refused_bytes() noexcept { return std::exchange(refused_bytes, 0); }
+ORT_STRATEGY_EXPORT size_t ort_strategy_cuda_take_refused_bytes() noexcept { return std::exchange(refused_bytes, 0); }
 
 // Given an external allocator, ONNX Runtime's built-in provider works on the default stream. A run goes between
 // these two, which also makes it safe for torch to reuse at once a block that ONNX Runtime has released.
-EXPORTED const char* ort_strategy_cuda_follow_torch(int device) noexcept {
+ORT_STRATEGY_EXPORT const char* ort_strategy_cuda_follow_torch(int device) noexcept {
   return failure_of([&] { order(current_stream(device), kDefaultStream); });
 }
 
-EXPORTED const char* ort_strategy_cuda_precede_torch(int device) noexcept {
+ORT_STRATEGY_EXPORT const char* ort_strategy_cuda_precede_torch(int device) noexcept {
   return failure_of([&] { order(kDefaultStream, current_stream(device)); });
 }
 
 // For a provider whose stream is unknown.
-EXPORTED const char* ort_strategy_cuda_wait_for_torch(int device) noexcept {
+ORT_STRATEGY_EXPORT const char* ort_strategy_cuda_wait_for_torch(int device) noexcept {
   return failure_of([&] { check(api().cudaStreamSynchronize(current_stream(device))); });
 }
 

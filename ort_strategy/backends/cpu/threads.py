@@ -30,6 +30,7 @@ class KernelProvider(Provider):
 
     def configure(self, model: onnx.ModelProto, options: onnxruntime.SessionOptions, threads: int) -> None:
         super().configure(model, options, threads)
+        _loaded(self.kernels)
         options.register_custom_ops_library(str(self.kernels.path))
         if any(node.op_type == "Aten" for node in model.graph.node):
             connect_to_torch(self.kernels.path)
@@ -55,11 +56,21 @@ def _share_out(
 @functools.cache
 def _lend_team(kernels: KernelLibrary) -> bool:
     # A search from torch's library finds the OpenMP runtime that torch uses, of the several that may be loaded.
-    start_team = getattr(ctypes.CDLL(TORCH_EXTENSION), "GOMP_parallel", None)
-    if start_team is None:
+    theirs, ours = ctypes.CDLL(TORCH_EXTENSION), _loaded(kernels)
+    if hasattr(theirs, "GOMP_parallel"):
+        lend, start = ours.ort_strategy_lend_team, theirs.GOMP_parallel
+    elif hasattr(theirs, "torch_parallel_for"):  # It serves any runtime, but has no more than torch's own threads.
+        lend, start = ours.ort_strategy_lend_loop, theirs.torch_parallel_for
+    else:
         return False
-    lend = ctypes.CDLL(str(kernels.path)).ort_strategy_lend_team
-    lend(start_team)
-    # OpenMP would wait in a forked child for workers that only the parent has.
-    os.register_at_fork(after_in_child=lambda: lend(None))
+    lend(start)
+    if hasattr(os, "register_at_fork"):
+        # OpenMP would wait in a forked child for workers that only the parent has.
+        os.register_at_fork(after_in_child=lambda: lend(None))
     return True
+
+
+@functools.cache
+def _loaded(kernels: KernelLibrary) -> ctypes.CDLL:
+    """For good. A session unloads its libraries, but their scratch memory lasts as long as any thread that used it."""
+    return ctypes.CDLL(str(kernels.path))

@@ -13,6 +13,7 @@ from pathlib import Path
 MAX_BYTES = 512 * 2**20
 MAX_FILES = 2000
 
+_USER_CACHES = {"darwin": "Library/Caches", "win32": "AppData/Local"}
 _FORMAT = b"ort-strategy cache\n"
 # The user may name a folder that holds other things. Those are never read, counted or removed.
 _OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.plan(\.\w+\.draft)?")
@@ -34,7 +35,7 @@ class Folder:
         if path is None:
             caches = Path(os.environ.get("XDG_CACHE_HOME", ""))
             if not caches.is_absolute():
-                caches = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+                caches = Path.home() / _USER_CACHES.get(sys.platform, ".cache")
             path = caches / "ort-strategy"
         return cls(path.absolute())
 
@@ -94,7 +95,11 @@ def _header(file: Path, payload: bytes) -> bytes:
 
 
 def _check_private(path: Path, status: os.stat_result) -> None:
-    if status.st_uid != os.geteuid():
+    if not hasattr(os, "geteuid"):
+        # On Windows `stat` tells neither the owner nor who may write, but a user's profile is closed to the others.
+        if not path.resolve().is_relative_to(Path.home().resolve()):
+            raise CacheError(f"{path} is outside {Path.home()}, so other users may be able to write to it")
+    elif status.st_uid != os.geteuid():
         raise CacheError(f"{path} belongs to another user")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    elif status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise CacheError(f"other users can write to {path}, which `chmod go-w` would stop")

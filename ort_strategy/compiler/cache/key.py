@@ -21,6 +21,7 @@ from ort_strategy.compiler.cache.fingerprint import fingerprint
 from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
+from ort_strategy.runtime.native import LIBRARY_SUFFIX
 from ort_strategy.runtime.ort import onnxruntime
 
 # These act before a graph exists, or when a plan is loaded.
@@ -30,7 +31,7 @@ _OPTIONS_OUTSIDE_PLANS = {"capture", "exclude", "skip_check", "strict", "save_on
 def _installation() -> Iterable[Any]:
     """An editable install changes without a new version, so this package is known by its files."""
     package = Path(ort_strategy.__file__).parent
-    libraries = (file for folder in ort_strategy.__path__ for file in Path(folder).glob("lib/*.so"))
+    libraries = (file for folder in ort_strategy.__path__ for file in Path(folder).glob(f"lib/*{LIBRARY_SUFFIX}"))
     for file in sorted(filter(Path.is_file, {*package.rglob("*.py"), *libraries})):
         with file.open("rb") as content:
             yield f"{file.parent.name}/{file.name}", hashlib.file_digest(content, "sha256").digest()
