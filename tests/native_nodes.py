@@ -1,27 +1,32 @@
 """Runs one native node in an ONNX Runtime session, on torch tensors."""
 
 import os
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+from emulation import EmulatedPython
+from node_session import run_model
 from onnx import TensorProto, helper
 
-import ort_strategy
 from ort_strategy.ir import NATIVE_DOMAIN
-from ort_strategy.runtime.native import bfloat16_level, usable_libraries
+from ort_strategy.runtime.native import KernelLibrary, bfloat16_level, usable_libraries
 from ort_strategy.runtime.ort import onnxruntime
 
-# .ci/sanitize names a folder whose lib/ is to be found before the installed one.
-if folder := os.environ.get("KERNELS_UNDER_TEST"):
-    ort_strategy.__path__ = [folder, *ort_strategy.__path__]
-    assert usable_libraries()[0].path.is_relative_to(folder)
+# The scripts in .ci/ name one library to test in place of the installed ones, and may name a Python that can load it.
+_LIBRARIES, _RUNNERS = usable_libraries(), {}
+if _path := os.environ.get("KERNELS_UNDER_TEST"):
+    _LIBRARIES = [KernelLibrary(Path(_path).resolve(strict=True), Path(_path).stem.removeprefix("kernels_"))]
+    if _command := os.environ.get("KERNELS_PYTHON"):
+        _RUNNERS[_LIBRARIES[0]] = EmulatedPython(_command).run_model
 
 # Gives a test the argument `library`, once for each instruction set. With none built, the test is skipped.
-each_library = pytest.mark.parametrize("library", usable_libraries(), ids=lambda library: library.isa)
+each_library = pytest.mark.parametrize("library", _LIBRARIES, ids=lambda library: library.isa)
 # The same for the bfloat16 kernels. Only the AVX-512 library needs the CPU's instructions; the others emulate them.
 each_bfloat16_library = pytest.mark.parametrize(
     "library",
-    [library for library in usable_libraries() if library.isa != "avx512" or bfloat16_level()],
+    [library for library in _LIBRARIES if library.isa != "avx512" or bfloat16_level()],
     ids=lambda library: library.isa,
 )
 
@@ -60,14 +65,8 @@ def run_node(library, op, inputs, outputs=(torch.float32,), threads=2, **attribu
     opsets = [helper.make_opsetid("", 20), helper.make_opsetid(NATIVE_DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.enable_cpu_mem_arena = False  # An arena would hide an overrun from the sanitizer.
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.register_custom_ops_library(str(library.path))
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    values = iter(session.run(None, feeds))
+    run = _RUNNERS.get(library, partial(run_model, onnxruntime))
+    values = iter(run(str(library.path), model.SerializeToString(), feeds, threads))
     return [None if dtype is None else torch.from_numpy(next(values)) for dtype in outputs]
 
 
