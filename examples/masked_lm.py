@@ -3,13 +3,15 @@
     python examples/masked_lm.py [TEXT_FILE]
 
 Paragraphs are separated by blank lines. With no file, the text is Python's own language reference.
-The only line that differs from plain Lightning is `strategy=`; pass `--strategy auto` to compare.
+The only line that differs from plain Lightning is `strategy=`; `--compare` also times the steps without it.
 """
 
 import argparse
 import re
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import fmean
 
 import lightning as L
 import torch
@@ -21,6 +23,8 @@ import ort_strategy
 
 MIN_WORDS = 8
 MAX_VALIDATION_PASSAGES = 64
+WARM_UP_STEPS = 3  # These export the model, and allocate the memory that later steps reuse.
+MAX_COMPARED_STEPS = 20
 
 
 class MaskedLM(L.LightningModule):
@@ -39,6 +43,25 @@ class MaskedLM(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=self.hparams.learning_rate, fused=True)
+
+
+class Stopwatch(L.Callback):
+    """Times whole steps: forward, backward and the optimizer."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_train_batch_start(self, *_: object) -> None:
+        self.start = self.now()
+
+    def on_train_batch_end(self, *_: object) -> None:
+        self.seconds.append(self.now() - self.start)
+
+    @staticmethod
+    def now() -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
 
 
 def read_passages(path: Path | None, max_words: int) -> list[str]:
@@ -67,7 +90,9 @@ def make_loaders(args: argparse.Namespace) -> tuple[DataLoader, DataLoader]:
 
     # Validation is masked once, so that the losses before and after training compare.
     validation_batches = list(DataLoader(validation, args.batch_size, collate_fn=collate))
-    return DataLoader(train, args.batch_size, shuffle=True, collate_fn=collate), DataLoader(validation_batches, None)
+    order = torch.Generator().manual_seed(0)  # Its own, so that the timed runs get the same passages in each step.
+    train_batches = DataLoader(train, args.batch_size, shuffle=True, collate_fn=collate, generator=order)
+    return train_batches, DataLoader(validation_batches, None)
 
 
 def parse_args() -> argparse.Namespace:
@@ -75,6 +100,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="distilbert/distilbert-base-uncased", help="a Hub name or a folder")
     parser.add_argument("--strategy", default="ort")
+    parser.add_argument("--compare", action="store_true", help="repeat the first steps in eager, and print both speeds")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--max-length", type=int, default=64, help="tokens in a passage")
@@ -83,15 +109,18 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_args()
     if args.text and not args.text.is_file():
         parser.error(f"{args.text} is not a file")
+    if args.compare and args.steps <= WARM_UP_STEPS:
+        parser.error(f"--compare needs more than {WARM_UP_STEPS} steps")
     return args
 
 
-def main() -> None:
-    args = parse_args()
+def fine_tune(args: argparse.Namespace) -> list[float]:
+    """Gives the seconds of each step."""
     L.seed_everything(0)
     train, validation = make_loaders(args)
     model = MaskedLM(args.model, args.learning_rate)
     checkpoint = ModelCheckpoint(args.output, "model", save_weights_only=True, enable_version_counter=False)
+    stopwatch = Stopwatch()
     trainer = L.Trainer(
         strategy=args.strategy,
         devices=1,
@@ -99,7 +128,7 @@ def main() -> None:
         val_check_interval=args.steps,
         check_val_every_n_epoch=None,
         num_sanity_val_steps=0,
-        callbacks=[checkpoint],
+        callbacks=[stopwatch, checkpoint],
         logger=False,
     )
 
@@ -109,6 +138,34 @@ def main() -> None:
     print(f"Validation loss: {before:.4f} before, {trainer.callback_metrics['val_loss']:.4f} after")
     print(f"Checkpoint: {checkpoint.best_model_path}")
     print(ort_strategy.report(model))
+    return stopwatch.seconds
+
+
+def time_eager(args: argparse.Namespace) -> list[float]:
+    L.seed_everything(0)
+    train, _ = make_loaders(args)
+    stopwatch = Stopwatch()
+    extras = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False, "limit_val_batches": 0}
+    trainer = L.Trainer(devices=1, max_steps=min(args.steps, MAX_COMPARED_STEPS), callbacks=[stopwatch], **extras)
+    trainer.fit(MaskedLM(args.model, args.learning_rate), train)
+    return stopwatch.seconds
+
+
+def print_speeds(eager: list[float], strategy: str, seconds: list[float]) -> None:
+    """Batches differ in length, so both means are over the same steps."""
+    steady = slice(WARM_UP_STEPS, len(eager))
+    print(f"\n{'':8}{f'first {WARM_UP_STEPS} steps':>15}{'each later step':>18}{'speed':>9}")
+    for name, each in [("eager", eager), (strategy, seconds)]:
+        start, step = sum(each[:WARM_UP_STEPS]), fmean(each[steady])
+        print(f"{name:8}{start:>13.1f} s{step * 1e3:>15.1f} ms{fmean(eager[steady]) / step:>8.2f}x")
+
+
+def main() -> None:
+    args = parse_args()
+    seconds = fine_tune(args)
+    if args.compare:
+        print("\nTiming the same steps in eager PyTorch...")
+        print_speeds(time_eager(args), args.strategy, seconds)
 
 
 if __name__ == "__main__":

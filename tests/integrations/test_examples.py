@@ -62,6 +62,20 @@ def test_masked_lm(run_both, tmp_path):
     assert checkpoint["state_dict"].keys() == {f"model.{name}" for name in tiny_model("bert").state_dict()}
 
 
+def test_masked_lm_prints_its_speed_beside_eagers(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    model = save_pretrained("bert", tmp_path / "model")
+    monkeypatch.setattr(sys, "argv", ["masked_lm.py", "--model", str(model), "--steps", "7", "--compare"])
+    runpy.run_path(str(EXAMPLES / "masked_lm.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    assert "ORT nodes" in output
+    rows = re.findall(r"^(eager|ort) .* s +([\d.]+) ms +([\d.]+)x$", output, re.MULTILINE)
+    (first, eager_step, one), (second, ort_step, speed) = rows
+    assert (first, second, one) == ("eager", "ort", "1.00")
+    assert float(speed) == pytest.approx(float(eager_step) / float(ort_step), rel=0.1, abs=0.01)
+
+
 def test_lora(run_both, tmp_path):
     eager, ort = run_both("lora.py", "--model", save_pretrained("gpt2", tmp_path / "model"), "--steps", 10)
     assert ort[0] - ort[1] == pytest.approx(eager[0] - eager[1], rel=0.02) and ort[1] < ort[0]
