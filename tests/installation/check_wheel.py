@@ -1,6 +1,5 @@
 """Checks what the wheel named on the command line holds, and what it asks for."""
 
-import platform
 import re
 import sys
 import zipfile
@@ -13,13 +12,15 @@ wheel = zipfile.ZipFile(path)
 information = "-".join(path.name.split("-")[:2]) + ".dist-info"
 assert "-py3-none-" in path.name, "it is tied to one Python"
 
-libraries = ["cpu_probe", "kernels_portable"]
-libraries += ["kernels_avx2", "kernels_avx512"] if platform.machine() == "x86_64" else []
-libraries += ["cuda_interop", "cuda_provider"] if sys.platform == "linux" else []
+platform = path.stem.rpartition("-")[2]
+names = ["cpu_probe", "kernels_portable"]
+names += ["kernels_avx2", "kernels_avx512"] if platform.endswith(("x86_64", "amd64")) else ["kernels_neon"]
+names += ["cuda_interop", "cuda_provider"] if "linux" in platform else []
+libraries = [f"ort_strategy/lib/{name}.{'dll' if platform.startswith('win') else 'so'}" for name in names]
 expected = {
     "ort_strategy/py.typed",
     "ort_strategy/backends/cuda/rows.cuh",
-    *(f"ort_strategy/lib/{name}.so" for name in libraries),
+    *libraries,
     *(file.relative_to(CHECKOUT).as_posix() for file in CHECKOUT.glob("ort_strategy/**/*.py")),
     *(f"ort_strategy/{file.relative_to(CHECKOUT).as_posix()}" for file in CHECKOUT.glob("callbacks/**/*.py")),
 }
@@ -31,8 +32,6 @@ metadata = wheel.read(f"{information}/METADATA").decode()
 assert re.search(r"^Requires-Dist: torch>=[\d.]+$", metadata, re.MULTILINE), "it is tied to one torch"
 for name in libraries:
     # The CUDA extension looks torch up at run time, under a name that Python gives it.
-    linked = re.findall(
-        rb"lib(?:torch|c10|onnxruntime|python|cuda)[\w.]*\.so", wheel.read(f"ort_strategy/lib/{name}.so")
-    )
+    linked = re.findall(rb"lib(?:torch|c10|onnxruntime|python|cuda)[\w.]*\.so", wheel.read(name))
     assert not linked, f"{name} links {linked}"
 print(f"{path.name}: {len(held)} files, {path.stat().st_size / 2**20:.1f} MiB")
