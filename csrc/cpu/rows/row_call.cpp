@@ -136,14 +136,15 @@ void RowCall::choose_width() {
 }
 
 void RowCall::cut(bool across_rows, int64_t threads) {
-  const bool sums_columns = std::ranges::any_of(
-      program.instructions, [](const Instruction& instruction) { return instruction.opcode == Opcode::kColumnSum; });
+  const bool sums_columns =
+      std::any_of(program.instructions.begin(), program.instructions.end(),
+                  [](const Instruction& instruction) { return instruction.opcode == Opcode::kColumnSum; });
   tile.rows = std::clamp<int64_t>(kTileElements / width, 1, rows);
   tile.columns = across_rows ? round_up(ceil_div(width, ceil_div(width, kTileElements)), kLanes) : width;
   tile.columns = std::min(tile.columns, width);
   // A cache line of a transposed input holds one column of several rows. Using all of it is worth leaving the first
   // cache.
-  const bool transposes = std::ranges::any_of(inputs, [](const auto& input) {
+  const bool transposes = std::any_of(inputs.begin(), inputs.end(), [](const auto& input) {
     return std::holds_alternative<TileReader>(input) && std::get<TileReader>(input).is_transposed();
   });
   if (transposes && width <= kTaskElements) tile = {std::min(rows, round_up(tile.rows, kFloatsPerLine)), width};
