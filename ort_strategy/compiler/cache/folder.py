@@ -17,6 +17,7 @@ MAX_BYTES = 512 * 2**20
 MAX_FILES = 2000
 
 _LONGEST_WAIT = 300  # Seconds. The process that holds a lock may have been stopped.
+_USER_CACHES = {"darwin": "Library/Caches", "win32": "AppData/Local"}
 _FORMAT = b"ort-strategy cache\n"
 # The user may name a folder that holds other things. Those are never read, counted or removed.
 _OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}\.plan(\.\w+\.draft)?")
@@ -38,7 +39,7 @@ class Folder:
         if path is None:
             caches = Path(os.environ.get("XDG_CACHE_HOME", ""))
             if not caches.is_absolute():
-                caches = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+                caches = Path.home() / _USER_CACHES.get(sys.platform, ".cache")
             path = caches / "ort-strategy"
         return cls(path.absolute())
 
@@ -120,7 +121,11 @@ def _header(file: Path, payload: bytes) -> bytes:
 
 
 def _check_private(path: Path, status: os.stat_result) -> None:
-    if status.st_uid != os.geteuid():
+    if not hasattr(os, "geteuid"):
+        # On Windows `stat` tells neither the owner nor who may write, but a user's profile is closed to the others.
+        if not path.resolve().is_relative_to(Path.home().resolve()):
+            raise CacheError(f"{path} is outside {Path.home()}, so other users may be able to write to it")
+    elif status.st_uid != os.geteuid():
         raise CacheError(f"{path} belongs to another user")
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    elif status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise CacheError(f"other users can write to {path}, which `chmod go-w` would stop")
