@@ -37,7 +37,7 @@ class Compiled:
         module = _as_module(function, len(inputs), len(tensors_in(function(*map(fresh, inputs)))))
         kernels = contextlib.nullcontext() if native else mock.patch(_KERNEL_LIBRARY, lambda: None)
         with tracing(TracingContext(mode)), kernels, warnings.catch_warnings(action="ignore", category=ORTWarning):
-            self._function = compile_graph(module, examples, Options(torch_rng=True), DebugOptions(), self.export)
+            self._function, _ = compile_graph(module, examples, Options(torch_rng=True), DebugOptions(), self.export)
 
     def __call__(self, *inputs):
         return list(self._function(*inputs))

@@ -44,7 +44,7 @@ WITHOUT_A_SYMBOLIC = _names(
             _linear_cross_entropy_batch_chunked_no_reduction _segment_reduce_backward _trilinear _upsample_bilinear2d_aa
             _upsample_bilinear2d_aa_backward batch_norm_backward dist fmax fmin fractional_max_pool2d
             fractional_max_pool2d_backward fractional_max_pool3d fractional_max_pool3d_backward hypot index_reduce
-            narrow_copy nonzero_static permute_copy put rrelu_with_noise_backward segment_reduce tril_indices
+            narrow_copy nonzero_static permute_copy rrelu_with_noise_backward segment_reduce tril_indices
             triu_indices unbind_copy view_copy""",
     }
 )

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from ort_strategy.aot.conversion import module_name
 from ort_strategy.aot.joint import Joint
-from ort_strategy.ir import Graph, Node, Origin, Signature, Value, values_in
+from ort_strategy.ir import Graph, Node, Origin, Value, values_in
 from ort_strategy.ir.graph import substitute
 from ort_strategy.ir.layout import root_of
 from ort_strategy.torch_compat.aot import apart_from_trace
@@ -58,7 +58,7 @@ class Block(nn.Module):
         key = computing_mode(), *map(_kind, inputs)
         if key not in self._joints:
             self._joints[key] = self._trace(inputs)
-        if (joint := self._joints[key]) is None or _changes_shared_memory(joint.signature, inputs):
+        if (joint := self._joints[key]) is None:
             return fx.Interpreter(self._subgraph).run(*inputs)
         calls, changed = _calls.get(), [inputs[position] for position in joint.signature.mutated]
         calls.append(_Call(joint, (module_name(self._path), module_name(path))))
@@ -121,12 +121,6 @@ def _kind(x: Any) -> Hashable:
     if not isinstance(x, Tensor):
         return expression_of(x)
     return _is_plain(x) and (x.dtype, x.device, x.requires_grad, layout_expressions(x))
-
-
-def _changes_shared_memory(signature: Signature, inputs: Sequence[Any]) -> bool:
-    changed = [inputs[position] for position in signature.mutated]
-    bases = [x if x._base is None else x._base for x in inputs if isinstance(x, Tensor)] if changed else []
-    return any(x._base is not None or sum(base is x for base in bases) > 1 for x in changed)
 
 
 def inline_blocks(graph: Graph, symbols: Collection[sympy.Symbol]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.torch_compat.aot import module_like
 from ort_strategy.torch_compat.private import tag_activation_checkpoint
@@ -106,10 +107,15 @@ def _checkpoints(nodes: list[fx.Node]) -> Iterator[Segment]:
 
 
 def _can_be_called(segment: Segment) -> bool:
-    """A size that depends on data, or a float that varies, has a symbol which each call would need afresh."""
+    """A size that depends on data, or a float that varies, has a symbol which each call would need afresh.
+
+    And a block is traced with inputs that share no memory.
+    """
     examples = [x.meta.get("example_value") for x in (*segment.inputs, *segment.nodes)]
+    given = [x for x in examples[: len(segment.inputs)] if getattr(x, "layout", None) is torch.strided]
     return (
-        not any(node.meta.get("unbacked_bindings") for node in segment.nodes)
+        len({StorageWeakRef(x.untyped_storage()) for x in given}) == len(given)
+        and not any(node.meta.get("unbacked_bindings") for node in segment.nodes)
         and not any(isinstance(x, torch.SymFloat) for x in examples)
         and all(isinstance(x, torch.Tensor | torch.SymInt) for x in examples[: len(segment.inputs)])
         # A node that selects early has no example.

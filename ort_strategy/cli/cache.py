@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
     folder = Folder.at(args.dir or Options().cache_dir)
     try:
         files = folder.files()
-        content = f"{len(files)} graphs, {sum(status.st_size for status in files.values()) / 2**20:.1f} MiB"
+        content = f"{len(files)} entries, {sum(status.st_size for status in files.values()) / 2**20:.1f} MiB"
         if args.action == "clear":
             folder.shrink_to(0)
             print(f"{folder.path}: removed {content}")

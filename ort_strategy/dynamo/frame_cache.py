@@ -29,10 +29,11 @@ from ort_strategy.dynamo.guards import OWN_READERS, guard_global_state
 from ort_strategy.dynamo.settings import SeenSizes
 from ort_strategy.options import Options, SkipCheck
 from ort_strategy.torch_compat.guard_facts import Same, constant, fact
-from ort_strategy.torch_compat.modules import named_tree
+from ort_strategy.torch_compat.modules import global_hook_tables, named_tree
 from ort_strategy.torch_compat.private import GuardedCode, OutputGraph, pytree
+from ort_strategy.torch_compat.queries import Query, recording_queries
 from ort_strategy.torch_compat.sources import Values
-from ort_strategy.torch_compat.stored_frames import Conversion, Query, recording_queries
+from ort_strategy.torch_compat.stored_frames import Conversion
 
 _MOST_VARIANTS_TRIED = 8
 
@@ -55,8 +56,8 @@ class FrameEntry:
         self._queries: list[Query | None] = []
         self._conversion: Conversion | None = None
         self._traced: list[CodeType] = []
-        # Saved passes need a trace, and frozen attributes have no guards to be compared by.
-        if not options.save_ir and SkipCheck.BUILD_GRADIENT not in options.skip_check:
+        # Saved passes need a trace, and neither frozen attributes nor hooks for all modules have guards to compare.
+        if not (options.save_ir or SkipCheck.BUILD_GRADIENT in options.skip_check or any(global_hook_tables())):
             with failure_reported_to(self._give_up):
                 self._store = Store(options.cache_dir)
                 self._key = fingerprint([circumstances(options), options.exclude, _outline(frame)])
@@ -84,7 +85,11 @@ class FrameEntry:
     def recording(self) -> Iterator[None]:
         """While Dynamo traces the call."""
         with recording_queries(self._queries) if self._key else contextlib.nullcontext():
-            yield
+            try:
+                yield
+            except Exception:
+                self._give_up("it is not one graph")
+                raise
 
     def take(self, output: OutputGraph) -> None:
         """Dynamo has built its guards."""

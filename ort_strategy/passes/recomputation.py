@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from ort_strategy.ir import Graph, Node, Value, values_in
+from ort_strategy.ir.graph import substitute
 from ort_strategy.ir.layout import root_of
 from ort_strategy.ops.batch_norm import NORMALISE
 from ort_strategy.ops.group_norm import NORMALISE_GROUPS
@@ -20,12 +21,13 @@ def repeat_cheap_activations(graph: Graph) -> None:
     """Each costs backward one more pass over it. None is computed from another that must be written out for that."""
     forward, users, redefined = [x for x in graph.nodes if not x.origin.backward], graph.users(), user_symbolics()
     needed = {root_of(value) for node in graph.nodes if node.origin.backward for value in node.inputs}
-    at_hand, cheap = needed - _from_checkpoints(forward), set[Node]()
+    at_hand, cheap = {value for value in needed if value.node and not value.node.origin.checkpointed}, set[Node]()
     for node in forward:
-        # A norm's other operands are its weights and moments, which its gradient takes too.
-        operands = node.inputs[:1] if node.op in _NORMS else node.inputs
-        is_cheap = node.op in _NORMS or (is_pointwise(node) and node.op is not aten.sum.dim_IntList) or is_free(node)
-        if is_cheap and node.op not in redefined and at_hand.issuperset(operands):
+        # A norm's other operands are its weights and moments.
+        operands = [x for x in (node.inputs[:1] if node.op in _NORMS else node.inputs) if not _is_small_input(x)]
+        is_arithmetic = node.op in _NORMS or (is_pointwise(node) and node.op is not aten.sum.dim_IntList)
+        is_cheap = (is_arithmetic and bool(operands)) or (is_free(node) and operands == node.inputs)
+        if is_cheap and node.op not in redefined and not node.origin.checkpointed and at_hand.issuperset(operands):
             cheap.add(node)
             result = node.outputs[0]
             if result in needed and not is_only_fused(result, users):
@@ -33,12 +35,25 @@ def repeat_cheap_activations(graph: Graph) -> None:
             else:
                 at_hand.update(values_in(node.outputs))
     wanted = needed.difference(map(root_of, values_in(graph.outputs)))  # The caller holds a result anyway.
+    repeated = set[Node]()
     for node in reversed(forward):
         if node in cheap and node.outputs[0] in wanted:
-            node.origin = replace(node.origin, checkpointed=True)
+            repeated.add(node)
             wanted.update(node.inputs)
 
+    def mark(node: Node) -> None:
+        if node in repeated:
+            node.args = substitute(node.args, {x: _copy(graph, x, node) for x in node.inputs if x.node is None})
+            node.origin = replace(node.origin, checkpointed=True)
 
-def _from_checkpoints(forward: list[Node]) -> set[Value]:
-    """The user's checkpoints would have to run early to give these."""
-    return {value for node in forward if node.origin.checkpointed for value in values_in(node.outputs)}
+    graph.rewrite(mark)
+
+
+def _is_small_input(value: Value) -> bool:
+    return value.node is None and len(value.type.shape) <= 1
+
+
+def _copy(graph: Graph, value: Value, reader: Node) -> Value:
+    """A weight may change before backward, which eager's saved result would not show. Nothing repeats this copy."""
+    origin = replace(reader.origin, checkpointed=False)
+    return graph.add(aten.lift_fresh_copy.default, [value], [replace(value.type, dense=True)], origin).output

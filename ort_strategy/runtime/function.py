@@ -14,7 +14,8 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
 from ort_strategy.runtime.arena import Demand
 from ort_strategy.runtime.executor import Executor
-from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses, InputHooks
+from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses
+from ort_strategy.runtime.input_hooks import InputHooks
 from ort_strategy.runtime.plan import Stage
 from ort_strategy.runtime.replay import Replay
 from ort_strategy.runtime.saving import Leftovers, Saving

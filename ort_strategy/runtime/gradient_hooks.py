@@ -4,22 +4,20 @@ A result that the graph also uses itself gets gradient from both sides, but auto
 """
 
 import functools
-import itertools
 import weakref
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ort_strategy.diagnostics.history import nodes_from
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Signature, Value, values_in
+from ort_strategy.runtime.input_hooks import OUR_HOOK, hook_table
 from ort_strategy.torch_compat.private import current_graph_task_id, execution_engine
 
 # These hook every output to learn that backward has begun, and do not look at the gradient.
 _FRAMEWORKS = ("torch.distributed.", "lightning.", "lightning_fabric.", "deepspeed.")
-_OURS = -1  # torch numbers hooks from zero.
 
 InnerUses = Mapping[int, tuple[int, ...]]
 """For each differentiable result that leads to or follows from another within the graph, those that it leads to."""
@@ -52,8 +50,8 @@ class GradientHooks:
     def start(self, results: Sequence[Any]) -> None:
         for position in self._inner_uses:
             result = results[position]
-            hooks = _hook_table(result)  # It must not lead back to `self`, which holds it.
-            hooks[_OURS] = _Arrival(_note_arrival, self._inner_uses, self._arrived, position)
+            hooks = hook_table(result)  # It must not lead back to `self`, which holds it.
+            hooks[OUR_HOOK] = _Arrival(_note_arrival, self._inner_uses, self._arrived, position)
             self._tables[position] = weakref.ref(result), hooks
 
     def check(self, gradients: Sequence[torch.Tensor | None]) -> None:
@@ -61,7 +59,9 @@ class GradientHooks:
         self._arrived.clear()
         for position, (reference, hooks) in self._tables.items():
             is_retained = (result := reference()) is not None and result.retains_grad
-            is_hooked = len(hooks) > 1 and not all(key == _OURS or _is_framework(hook) for key, hook in hooks.items())
+            is_hooked = len(hooks) > 1 and not all(
+                key == OUR_HOOK or _is_framework(hook) for key, hook in hooks.items()
+            )
             if (is_retained or is_hooked) and any(gradients[each] is not None for each in self._inner_uses[position]):
                 raise _partial_gradient("retain_grad() or a hook was set on")
 
@@ -83,69 +83,6 @@ def _refuse_if_partial(inner_uses: InnerUses, arrived: Arrivals) -> None:
     if any((task, later) in arrived for task, used in arrived for later in inner_uses[used]):
         arrived.clear()
         raise _partial_gradient("autograd.grad() may have been asked for the gradient of")
-
-
-class InputHooks:
-    """Autograd calls hooks with None where eager's backward would not have come at all."""
-
-    def __init__(self, arguments: Sequence[Any], activations: Iterable[int]) -> None:
-        # Hooks outlive their tensor, and may be added after the call.
-        self._tables = {i: _hook_table(arguments[i]) for i in activations if arguments[i].grad_fn is not None}
-
-    def shield(self, ctx: Any, gradients: Sequence[torch.Tensor | None]) -> None:
-        """Those of the arguments that get no gradient, and of the leaves that they come from.
-
-        `gradients` are for the last arguments of the Function whose context is `ctx`.
-        """
-        positions = range(len(gradients) - len(ctx.needs_input_grad), len(gradients))
-        wanted = list(itertools.compress(positions, ctx.needs_input_grad))
-        if missing := {i for i in wanted if i >= 0 and gradients[i] is None}:
-            nodes = dict(zip(wanted, (node for node, _ in ctx.next_functions if node is not None), strict=True))
-            _shield([table for i, table in self._tables.items() if i in missing], [nodes[i] for i in missing])
-
-
-def _hook_table(x: Any) -> dict[Any, Any]:
-    """The one that the first `register_hook` makes."""
-    if x._backward_hooks is None:
-        x._backward_hooks = OrderedDict()
-        x.grad_fn._register_hook_dict(x)
-    return x._backward_hooks
-
-
-def _shield(tables: Iterable[dict[Any, Any]], nodes: Iterable[Any]) -> None:
-    accumulators = [node for node in nodes_from(nodes) if hasattr(node, "variable")]
-    for hooks in (*tables, *(node.variable._backward_hooks or {} for node in accumulators)):
-        for key, hook in hooks.items():
-            if not isinstance(hook, _Shielded | _Arrival):
-                hooks[key] = _Shielded(_unless_none, hook)
-    for node in accumulators:
-        if later := node.variable._post_accumulate_grad_hooks:
-            _skip_if_nothing_arrives(node, later)
-
-
-def _skip_if_nothing_arrives(accumulator: Any, hooks: dict[int, Any]) -> None:
-    """These hooks are not shown the gradient, so they are taken out for the accumulator's next run."""
-    withheld: dict[int, Any] = {}
-
-    def withhold(gradients: Sequence[torch.Tensor | None]) -> None:
-        if gradients[0] is None:
-            withheld.update(hooks)
-            hooks.clear()
-
-    def restore(*_: Any) -> None:
-        hooks.update(withheld)
-        for handle in handles:
-            handle.remove()
-
-    handles = accumulator.register_prehook(withhold), accumulator.register_hook(restore)
-
-
-class _Shielded(functools.partial[Any]):
-    pass
-
-
-def _unless_none(hook: Callable[[torch.Tensor], Any], gradient: torch.Tensor | None) -> Any:
-    return None if gradient is None else hook(gradient)
 
 
 def _is_framework(hook: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 
-from ort_strategy.runtime.gradient_hooks import InputHooks
+from ort_strategy.runtime.input_hooks import InputHooks
 from ort_strategy.runtime.plan import Stage
 from ort_strategy.torch_compat.dynamo import keep_in_python
 from ort_strategy.torch_compat.private import DisableAutocast, current_graph_task_id, execution_engine

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
 from torch._dynamo.source import GlobalSource, LocalSource
+from torch._dynamo.variables import LazyVariableTracker
 
 from ort_strategy.torch_compat.private import (
     FrameAction,
@@ -69,3 +70,8 @@ def keep_untraced(function: F) -> F:
 def break_graph(reason: str) -> NoReturn:
     """While tracing."""
     exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+
+
+def known(variable: Any) -> Any:
+    """What a lazy variable stands for, if Dynamo has looked. Looking would add guards."""
+    return variable.unwrap() if issubclass(type(variable), LazyVariableTracker) else variable

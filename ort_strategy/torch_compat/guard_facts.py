@@ -1,5 +1,6 @@
 """What each kind of guard asks of a value. Dynamo traces two frames alike if their guards find the same facts."""
 
+import builtins
 import functools
 from collections.abc import Callable, Mapping
 from types import FunctionType
@@ -45,6 +46,11 @@ def constant(value: Any) -> Any:
     return Same(value)
 
 
+def surroundings(function: FunctionType) -> tuple[Any, ...]:
+    """Dynamo has no guard on the attributes that a function lacks, nor on the built-in names that its module hides."""
+    return tuple(vars(function)), tuple(name for name in vars(builtins) if name in function.__globals__ and name != "_")
+
+
 def _keys(mapping: Any) -> Any:
     return constant(list(dict.keys(mapping) if isinstance(mapping, dict) else mapping.keys()))
 
@@ -57,7 +63,7 @@ def _tensor(x: torch.Tensor, **_: Any) -> Any:
 _READERS_BY_KINDS: dict[str, Reader] = {
     "TYPE_MATCH NOT_NONE_MATCH WEAKREF_ALIVE": lambda x, **_: None,
     "ID_MATCH FUNCTION_MATCH CLASS_MATCH MODULE_MATCH BUILTIN_MATCH NN_MODULE": lambda x, **_: Same(x),
-    "CLOSURE_MATCH": lambda x: Same(x.__code__ if type(x) is FunctionType else x),
+    "CLOSURE_MATCH": lambda x: (Same(x.__code__), surroundings(x)) if type(x) is FunctionType else Same(x),
     "EQUALS_MATCH CONSTANT_MATCH CONSTANT_SUBCLASS_MATCH BOOL_MATCH NONE_MATCH": lambda x, **_: constant(x),
     # Before 2.12, its source is the attribute itself.
     "HASATTR": lambda x, attr=None: attr and hasattr(x, attr),

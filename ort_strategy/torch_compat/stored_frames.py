@@ -1,34 +1,27 @@
 """What Dynamo makes of a frame, taken apart so that it can be stored, and put together again without tracing."""
 
-import builtins
-import contextlib
 import functools
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard
-from torch._dynamo import convert_frame, variables
+from torch._dynamo import convert_frame
 from torch._dynamo.guards import SYMPY_INTERP, CheckFunctionManager, GuardBuilder, _get_closure_vars
 from torch._dynamo.output_graph import OutputGraph, OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.types import GuardedCode
 from torch._dynamo.utils import CleanupHook, CleanupManager, orig_code_map
-from torch._dynamo.variables import functions
 from torch._guards import Guard, GuardsSet, Source
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device
 from torch.utils._ordered_set import OrderedSet
 
-from ort_strategy.torch_compat.names import around
 from ort_strategy.torch_compat.sources import Rebasing
-
-Query = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-"""A call that Dynamo makes itself, and whose result it takes for a constant without a guard."""
 
 _GRAPH = "__compiled_fn_"
 
@@ -134,47 +127,3 @@ def _unbuilt(guard: Guard, rebasing: Rebasing) -> Guard:
 def guard_sizes(builder: GuardBuilder, guard: Guard, conditions: list[str]) -> None:
     if conditions:
         builder.add_python_lambda_leaf_guard_to_root(conditions, conditions, {**SYMPY_INTERP, **_get_closure_vars()})
-
-
-@contextlib.contextmanager
-def recording_queries(queries: list[Query | None]) -> Iterator[None]:
-    """Such as the rank of the process. None stands for one that could not be made again."""
-
-    def note(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if all(x.is_python_constant() for x in (*args, *kwargs.values())):
-            constants = {name: x.as_python_constant() for name, x in kwargs.items()}
-            queries.append((function, tuple(x.as_python_constant() for x in args), constants))
-        else:
-            queries.append(None)
-
-    def call_torch(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        nodes, result = len(tx.output.graph.nodes), original(function, tx, args, kwargs)
-        is_answer = len(tx.output.graph.nodes) == nodes and _is_constant(result)
-        is_distributed = str(getattr(function.value, "__module__", "")).startswith("torch.distributed")
-        # What is asked of a tensor or another object follows from the guards on that.
-        if is_answer and (is_distributed or all(map(_is_constant, (*args, *kwargs.values())))):
-            note(function.value, args, kwargs)
-        return result
-
-    def call_marked(original: Callable[..., Any], tx: Any, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        note(function, args, kwargs)
-        return original(tx, function, name, args, kwargs)
-
-    def has_attribute(original: Callable[..., Any], module: Any, tx: Any, name: str) -> Any:
-        queries.append((builtins.hasattr, (module.value, name), {}))
-        return original(module, tx, name)
-
-    with (
-        around(variables.TorchInGraphFunctionVariable, "call_function", call_torch),
-        around(functions, "invoke_and_store_as_constant", call_marked),
-        around(variables.PythonModuleVariable, "call_obj_hasattr", has_attribute),
-    ):
-        yield
-
-
-def _is_constant(variable: Any) -> bool:
-    """One other than None, which is what a call with an effect gives. A lazy variable was not read."""
-    variable = variable.unwrap() if hasattr(type(variable), "unwrap") else variable
-    if issubclass(type(variable), variables.BaseListVariable):
-        return all(map(_is_constant, variable.items))
-    return type(variable) is variables.ConstantVariable and variable.value is not None

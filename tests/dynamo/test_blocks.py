@@ -156,6 +156,30 @@ def freezing_the_last(model, x):
     return x + y
 
 
+def halving(model, x):
+    def gains():
+        yield from (1, 1)
+        yield from (0.5**n for n in range(DEPTH))
+
+    each = gains()
+    for block in model.blocks:
+        x = block(x, each)
+    return x
+
+
+def with_aliases(model, x):
+    for block in model.blocks:
+        count = torch.zeros(5)
+        x = block(x, count, count.detach())
+    return x
+
+
+def with_marked_function(model):
+    for block in model.blocks:
+        block.helper = lambda: None
+    block.helper.gain = 2
+
+
 def choosing(numbers):
     return lambda model: CHOSEN.update(model.blocks[number] for number in numbers)
 
@@ -178,6 +202,10 @@ UNLIKE = {
     "set ahead": {"loop": setting_ahead},
     "side effect": {"extra": lambda block, x: block.state.log.append(1) or x + len(block.state.log)},
     "argument also kept": {"extra": lambda b, x, on: x + b.state.anchor if on else x, "loop": anchored},
+    "generator": {"extra": lambda block, x, gains: x * next(gains), "loop": halving},
+    "aliases": {"extra": lambda block, x, a, b: (a.add_(1), x + b)[1], "loop": with_aliases},
+    "entry of __dict__": {"extra": lambda block, x: x * block.__dict__.get("bonus", 1), "change": last(bonus=2)},
+    "attribute of a function": {"extra": lambda b, x: x * getattr(b.helper, "gain", 1), "change": with_marked_function},
     "grad mode": {"loop": freezing_the_last},
     "one of the last": {"extra": lambda block, x: -x if block in CHOSEN else x, "change": choosing([4])},
     "one of the first": {"extra": lambda block, x: -x if block in CHOSEN else x, "change": choosing([0, 1, 2])},
@@ -199,6 +227,18 @@ _BY_DEFAULT = ("number", "shared object changed", "argument also kept", "one of 
 def test_a_block_that_differs_keeps_its_own_behaviour(case):
     CHOSEN.clear()
     assert assert_as_eager(lambda: Stack(**UNLIKE[case]), lambda model: steps(model, 1)).arithmetic.outside == 0
+
+
+def test_a_number_that_changes_in_every_block_costs_one_export():
+    def script(model):
+        results = []
+        for number in range(4):
+            for block in model.blocks:
+                block.scale = 0.5 + number / 7
+            results += steps(model, 1)
+        return results
+
+    assert assert_as_eager(Stack, script).exports == 2
 
 
 def test_a_copied_block_is_guarded_as_a_traced_one(counts):

@@ -402,13 +402,13 @@ def test_deleting_a_model_frees_it_and_its_graphs(monkeypatch):
         return hidden.sin()
 
     def spy(*args):
-        graph = compile_graph(*args)
+        graph, binding = compile_graph(*args)
 
         def run(*inputs):
             return graph(*inputs)
 
         alive.append(weakref.ref(run))
-        return run
+        return run, binding
 
     alive, compile_graph = [], exporting.compile_graph
     monkeypatch.setattr(exporting, "compile_graph", spy)

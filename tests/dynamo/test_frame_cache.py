@@ -11,10 +11,11 @@ from launching import output_of, run_python, started
 from tiny_language_models import tiny_model, token_batches
 
 from ort_strategy import ORTModule
+from ort_strategy.dynamo import entry_frames
 from ort_strategy.dynamo.frames import FrameConverter
 
 SOURCE = """
-import dataclasses, enum, functools, os, torch
+import abc, dataclasses, enum, functools, os, torch
 from torch import nn
 
 GAIN = 2
@@ -23,6 +24,7 @@ RANK = [0]
 
 class Mode(enum.Enum):
     A = 3
+    B = 8
 
 @dataclasses.dataclass
 class Result:
@@ -52,6 +54,14 @@ class Reverse(torch.autograd.Function):
     def backward(ctx, gradient):
         return gradient * -1
 
+class Marker(abc.ABC):
+    pass
+
+class Made:
+    bend = staticmethod(torch.sigmoid)
+    def __init__(self, mode=Mode.A, finish=torch.neg):
+        self.mode, self.finish = mode, finish
+
 class Base(nn.Module):
     slope = 5
     @halved
@@ -67,6 +77,9 @@ class Model(Base):
         x = self.shape(self.layer(x)) * GAIN + TABLE["shift"] + self.offset + self.mode.value + rank()
         result = Result(helper(self.activation(x)) / 100 * self.slope)
         x = opaque(Reverse.apply(result.value * result.factor) / 9) + int(os.environ.get("SHIFT", "0"))
+        made = Made()
+        x = made.finish(made.bend(abs(x))) * made.mode.value + getattr(helper, "extra", 0) + x
+        x = x + isinstance(self.layer, Marker)
         return x * getattr(self, "bonus", 1) * (7 if hasattr(torch, "flag") else 1)
 """
 
@@ -82,6 +95,12 @@ EDITS = [
     ("x.tanh()", "x.cos()"),
     ("gradient * -1", "gradient * -2"),
     ("slope = 5", "slope = 1"),
+    ("mode=Mode.A", "mode=Mode.B"),
+    ("finish=torch.neg", "finish=torch.exp"),
+    ("torch.sigmoid", "torch.tanh"),
+    ("RANK = [0]", "RANK = [0]; abs = torch.cos"),
+    ("x**power\n\n", "x**power\nhelper.extra = 3\n"),
+    ("    pass\n\n", "    pass\nMarker.register(nn.Linear)\n"),
     ("x.sin()", "x.cos()"),
     ("0.5, Mode", "1.5, Mode"),
     ("torch.relu", "torch.cos"),
@@ -111,8 +130,7 @@ def imported(monkeypatch):
         monkeypatch.setitem(sys.modules, "edited", module)
         # Dynamo remembers modules by name, which a new process would not.
         torch._dynamo.symbolic_convert._import_module.cache_clear()
-        for scope in (vars(sys.modules["ort_strategy.dynamo.entry_frames"]),):
-            scope.pop("__import_edited", None)
+        vars(entry_frames).pop("__import_edited", None)
         exec(compile(source, "edited.py", "exec"), vars(module))
         return module.Model()
 

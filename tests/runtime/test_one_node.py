@@ -126,3 +126,14 @@ def test_batched_gradients():
         return by_vmap, torch.autograd.functional.jacobian(model, x, vectorize=True)
 
     assert_as_eager(trunk, script)
+
+
+@pytest.mark.parametrize("norm", [lambda: nn.GroupNorm(1, 5), lambda: nn.BatchNorm1d(5)])
+def test_the_bias_of_a_norm_may_change_before_backward(norm):
+    def script(model):
+        loss = model(rows()).sin().sum()
+        with torch.no_grad():
+            model.get_parameter("1.bias").add_(1)
+        loss.backward()
+
+    assert_as_eager(lambda: nn.Sequential(nn.Linear(5, 5), norm(), nn.Linear(5, 5)), script)

@@ -9,6 +9,7 @@ import torch
 from ort_strategy.backends.cpu import (
     attention,
     convolution,
+    division,
     embeddings,
     grouped_products,
     pooling,
@@ -34,7 +35,16 @@ from ort_strategy.passes.halves import save_halves
 from ort_strategy.passes.recomputation import repeat_cheap_activations
 from ort_strategy.torch_compat.operators import has_tag, is_view
 
-__all__ = ["Bfloat16", "CpuBackend", "KernelProvider", "convolution", "grouped_products", "pooling", "stock"]
+__all__ = [
+    "Bfloat16",
+    "CpuBackend",
+    "KernelProvider",
+    "convolution",
+    "division",
+    "grouped_products",
+    "pooling",
+    "stock",
+]
 
 aten = torch.ops.aten
 

@@ -48,18 +48,19 @@ def _resize(
 ) -> Tensor:
     if not can_fuse(backend, x) or x.numel() == 0 or len(sizes or factors or ()) != x.dim() - 2:
         return original(x, sizes, align_corners, factors)
+    lengths = sizes or [torch.sym_int(old * factor) for old, factor in zip(x.shape[2:], factors or (), strict=True)]
+    if any(new <= 0 for new in lengths) or tuple(lengths) == x.shape[2:]:
+        return original(x, sizes, align_corners, factors)
     y = x.float()
     for dim in reversed(range(2, x.dim())):
-        old, factor = x.shape[dim], factors[dim - 2] if factors else None
-        new = sizes[dim - 2] if sizes else torch.sym_int(old * factor)
-        if new <= 0:
-            return original(x, sizes, align_corners, factors)
+        old, new, factor = x.shape[dim], lengths[dim - 2], factors[dim - 2] if factors else None
+        if taps is _linear and new == old:  # There torch copies, whatever the factor.
+            continue
         steps = torch.arange(new, dtype=torch.float32)
         if align_corners:
             places = steps * ((old - 1) / (new - 1) if new > 1 else 0.0)
         else:
             places = (steps + 0.5) * (1 / factor if factor else old / new) - 0.5
-        places = steps if taps is _linear and new == old else places  # There torch copies, whatever the factor.
         shape = [-1, *[1] * (x.dim() - dim - 1)]
         terms = [y.index_select(dim, at.long().clamp(0, old - 1)) * weight.view(shape) for at, weight in taps(places)]
         y = functools.reduce(operator.add, terms)

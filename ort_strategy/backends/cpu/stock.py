@@ -7,7 +7,6 @@ import torch
 from ort_strategy.backends.cpu.symbolics import native
 from ort_strategy.ir import layout_of
 from ort_strategy.ops import Builder, KeptInTorch, Tensor
-from ort_strategy.ops.tensor import Operand
 
 aten = torch.ops.aten
 
@@ -27,30 +26,6 @@ def on_floats(g: Builder, *_: Any, **__: Any) -> Any:
     if g.result.dtype.is_floating_point:
         raise KeptInTorch(QUICKER_IN_TORCH)
     return NotImplemented
-
-
-@native(aten.floor_divide.default)
-def floor_divide(g: Builder, x: Operand, y: Operand) -> Any:
-    return _divide(g, x, y, remainder=False)
-
-
-@native(aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide(g: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Any:
-    return floor_divide(g, x, y) if rounding_mode == "floor" else NotImplemented
-
-
-@native(aten.remainder.Tensor, aten.remainder.Scalar)
-def remainder(g: Builder, x: Operand, y: Operand) -> Any:
-    return _divide(g, x, y, remainder=True)
-
-
-def _divide(g: Builder, x: Operand, y: Operand, remainder: bool) -> Any:
-    dtype, shape = g.result.dtype, g.result.shape
-    if dtype != torch.int64:
-        return on_floats(g)
-    dividend, divisor = g.tensor(x, dtype).expand(shape), g.tensor(y, dtype)
-    divisor = divisor if divisor.count() == 1 else divisor.expand(shape)
-    return g.native("IntegerDivision", dividend, divisor, results=[(dtype, shape)], remainder=int(remainder))[0]
 
 
 @native(*(getattr(aten, name).default for name in _PADDING))

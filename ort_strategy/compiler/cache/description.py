@@ -36,6 +36,7 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _BUILT_IN = {"aten", "prims", "ort_strategy"}
 # Replacing a backend's kernel changes no graph, since tracing runs none. torch fills the last key at the first `vmap`.
 _HARMLESS_KEYS = {"CPU", "CUDA", "MPS", "XPU", "Meta", "FuncTorchBatched"}
+_HARMLESS_KEYS |= {"PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode"}  # From 2.14, it fills these on import.
 # Other higher-order operators may look things up in tables of the process.
 _SELF_CONTAINED = {"autograd_function_apply", "tag_activation_checkpoint", "wrap_with_autocast", "wrap"}
 _DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn")

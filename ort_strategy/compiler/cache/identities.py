@@ -4,6 +4,7 @@ A guard may ask for one very function or class. Another process has its own, whi
 What that code reads has guards of its own, so unlike `fingerprint`, this follows no references.
 """
 
+import abc
 import contextvars
 import enum
 import functools
@@ -18,7 +19,7 @@ from torch import nn
 
 from ort_strategy.compiler.cache.description import is_operator
 from ort_strategy.compiler.cache.fingerprint import CLASS_BOOKKEEPING, fingerprint
-from ort_strategy.torch_compat.guard_facts import LITERALS, Same
+from ort_strategy.torch_compat.guard_facts import LITERALS, Same, surroundings
 
 _DEEPEST_CONSTANT, _LONGEST_CONSTANT = 4, 64
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -36,7 +37,9 @@ class Identities:
 
     def digest(self, facts: Any) -> str:
         """Raises `Uncacheable` if they name an object that cannot be described."""
-        text = repr((self._plain(facts), self._descriptions))
+        plain, abstract = self._plain(facts), [each for each in self.classes if type(each) is abc.ABCMeta]
+        registered = [[issubclass(each, base) for each in self.classes] for base in abstract if _has_registry(base)]
+        text = repr((plain, self._descriptions, registered))
         return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=16).hexdigest()
 
     def _plain(self, fact: Any) -> Any:
@@ -59,7 +62,7 @@ class Identities:
         if kind is types.CodeType:
             return self._code(item)
         if kind is types.FunctionType:
-            defaults = item.__defaults__, item.__kwdefaults__
+            defaults = item.__defaults__, item.__kwdefaults__, surroundings(item)
             enclosed = [self._member(cell.cell_contents) for cell in item.__closure__ or () if _is_filled(cell)]
             return self._code(item.__code__), _release(item.__module__), self._member(defaults), enclosed
         if kind in (staticmethod, classmethod, property, functools.cached_property):
@@ -80,8 +83,15 @@ class Identities:
 
     def _member(self, member: Any, depth: int = 0) -> Any:
         """Of a class or a function. Dynamo has no guard on a method, on its absence, or on what it encloses."""
-        if (kind := type(member)) is types.FunctionType:
+        kind = type(member)
+        if kind in LITERALS:
+            return member
+        if kind in _BUILT_IN or is_operator(member):
+            return self._describe(member)
+        if issubclass(kind, types.FunctionType | type | enum.Enum | types.ModuleType):
             return [self._number(Same(member))]
+        if kind in (set, frozenset):
+            return sorted(repr(part) for part in member if type(part) in LITERALS)
         if kind in (tuple, list, dict) and depth < _DEEPEST_CONSTANT and len(member) <= _LONGEST_CONSTANT:
             return tuple(self._member(part, depth + 1) for part in (member.items() if kind is dict else member))
         if kind in (staticmethod, classmethod):
@@ -90,7 +100,10 @@ class Identities:
             return self._member(member.fget), self._member(member.fset)
         if kind is functools.cached_property:
             return kind.__name__, self._member(member.func)
-        return member if kind in LITERALS else kind.__qualname__
+        if kind is functools.partial:
+            return self._member((member.func, member.args, member.keywords), depth + 1)
+        has_fields = kind.__dictoffset__ and not issubclass(kind, logging.Logger | nn.Module)
+        return kind.__qualname__, self._member(vars(member), depth + 1) if has_fields else None
 
     def _code(self, code: types.CodeType) -> str:
         digest, nested = _digest(code, code.co_filename)
@@ -110,6 +123,11 @@ def _digest(code: types.CodeType, file: str) -> tuple[str, list[types.CodeType]]
     parts = code.co_code, code.co_exceptiontable, code.co_linetable, repr(constants), [x for x, _ in inner]
     digest = hashlib.blake2b(marshal.dumps((counts, names, parts), 2), digest_size=16).hexdigest()
     return digest, [code, *(each for _, nested in inner for each in nested)]
+
+
+def _has_registry(base: type) -> bool:
+    """Whether any class has been made a virtual subclass of it."""
+    return bool(abc._get_dump(base)[0])  # type: ignore[attr-defined]
 
 
 def _is_filled(cell: types.CellType) -> bool:

@@ -17,8 +17,9 @@ from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVaria
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ort_strategy.torch_compat.dynamo import known
 from ort_strategy.torch_compat.names import around
-from ort_strategy.torch_compat.repeats.recording import Call, Change, Recording, Unrepeatable, known
+from ort_strategy.torch_compat.repeats.recording import Call, Change, Recording, Unrepeatable
 from ort_strategy.torch_compat.repeats.template import Template
 
 _LEAST_BLOCKS = 3
@@ -70,7 +71,7 @@ def _groups(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> Iterato
     alike = defaultdict(list)
     for child in module._modules.values():
         if child is not None and not any(child is each for each in (*ancestors, module)):
-            alike[type(child), *(nn.parameter.is_lazy(x) or x.shape for x in child.parameters())].append(child)
+            alike[type(child), *(nn.parameter.is_lazy(x) or x.shape for x in nn.Module.parameters(child))].append(child)
     for kind, children in alike.items():
         is_group = len(children) >= _LEAST_BLOCKS and bool(children[0]._modules)
         for child in children:

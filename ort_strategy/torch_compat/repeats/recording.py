@@ -15,6 +15,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, MutationType, Val
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Source
 
+from ort_strategy.torch_compat.dynamo import known
 from ort_strategy.torch_compat.guard_facts import Same, constant
 from ort_strategy.torch_compat.modes import computing_mode
 from ort_strategy.torch_compat.names import around
@@ -31,11 +32,6 @@ class Unrepeatable(Exception):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Unrepeatable(otherwise)
-
-
-def known(variable: Any) -> Any:
-    """What a lazy variable stands for, if Dynamo has looked. Looking would add guards."""
-    return variable.unwrap() if issubclass(type(variable), LazyVariableTracker) else variable
 
 
 def is_new(variable: VariableTracker) -> bool:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import variables
+from torch._dynamo import pgo, variables
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.builder import VariableBuilder, handle_traced_output
+from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ort_strategy.torch_compat.dynamo import known
 from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact
 from ort_strategy.torch_compat.repeats.recording import (
     SEQUENCES,
@@ -22,7 +24,6 @@ from ort_strategy.torch_compat.repeats.recording import (
     Unrepeatable,
     is_new,
     kind_of,
-    known,
     require,
 )
 from ort_strategy.torch_compat.shapes import layout_expressions
@@ -38,6 +39,12 @@ class Template:
         require(recording.is_pure, "it changes Python's state")
         require(earlier.outline == recording.outline, "its arguments differ from the last block's")
         require(earlier.call.source != recording.call.source, "it is the same module")
+        require(
+            list(map(_work, earlier.nodes)) == list(map(_work, recording.nodes)), "it does other work than the last"
+        )
+        # Advancing one is no change to Dynamo.
+        shared = (x for key, x in recording.touched.items() if key in earlier.touched)
+        require(not any(issubclass(type(x), LocalGeneratorObjectVariable) for x in shared), "it shares a generator")
         self._recording, self._output = recording, recording.call.tx.output
         self._values = Values(self._output.root_tx.f_locals, self._output.root_tx.f_globals)
         to_earlier = Rebasing({recording.call.source: earlier.call.source})
@@ -107,6 +114,8 @@ class Template:
             if ours is theirs:
                 continue
             require(source not in self._shared, "it does not share what the last block shares")
+            # Reading an object's `__dict__` leaves no guard on what it lacks.
+            require(_attribute_names(ours) == _attribute_names(theirs), "a part of it has other attributes")
             is_seen = id(theirs) in self._objects and type(constant(theirs)) is Same
             require(not is_seen, "one block has seen a part of another")
             for value, place in ((ours, source), (theirs, rebasing[source])):
@@ -141,7 +150,15 @@ class Template:
             if guard.create_fn_name() != "TENSOR_MATCH":  # Building the tensor has added that.
                 self._output.guards.add(guard, collect_debug_stack=False)
         self._output.guard_on_key_order.update(map(rebasing.__getitem__, self._key_orders))
+        self._note_numbers(rebasing)
         return copies
+
+    def _note_numbers(self, rebasing: Rebasing) -> None:
+        """Dynamo makes a number an input of the graph once it has seen two values in one place."""
+        seen = pgo.get_code_state()[pgo.CodeId.make(self._output.root_tx.f_code)].automatic_dynamic
+        for source in self._sources:
+            if type(self._values[source]) in (int, float) and source.name in seen:
+                seen[rebasing[source].name] |= seen[source.name]
 
     def replay(self, call: Call, copies: dict[fx.Node, fx.Node]) -> VariableTracker:
         """`copies` is what `match` gave."""
@@ -166,9 +183,17 @@ class Template:
             copy.meta["nn_module_stack"] = stacks[key]
 
 
+def _work(node: fx.Node) -> tuple[Any, ...]:
+    return node.op, node.op == "get_attr" or node.target, repr(fx.map_arg((node.args, node.kwargs), lambda _: None))
+
+
 def _inputs(recording: Recording) -> list[fx.Node]:
     own = set(recording.nodes)
     return list(dict.fromkeys(x for node in recording.nodes for x in node.all_input_nodes if x not in own))
+
+
+def _attribute_names(item: Any) -> set[str]:
+    return set(vars(item)) if type(item).__dictoffset__ and not isinstance(item, torch.Tensor | type) else set()
 
 
 def _path(module: Any) -> str:

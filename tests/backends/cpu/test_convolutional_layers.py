@@ -187,4 +187,4 @@ def test_a_group_norm_between_convolutions_is_neither_transposed_nor_saved(affin
     matches_eager(net, x, tolerance=1e-4)
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
         running_on_ort(net, x)
-    assert [shape for shape in saved if shape.numel() == 3 * 12 * 9 * 7] == [(3, 9, 7, 12)] * 2
+    assert [shape for shape in saved if shape.numel() == 3 * 12 * 9 * 7] == [(3, 9, 7, 12)]

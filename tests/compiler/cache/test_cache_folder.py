@@ -32,8 +32,8 @@ def warnings_of_two_misses(**options):
 
 def test_a_damaged_entry_is_a_miss_and_is_replaced(cache_dir):
     assert not is_served()
-    (file,) = cache_dir.iterdir()
-    file.write_bytes(file.read_bytes()[:-1])
+    for file in cache_dir.iterdir():
+        file.write_bytes(file.read_bytes()[:-1])
     (message,) = warnings_of_two_misses()
     assert "is damaged" in message
     assert is_served()
@@ -42,9 +42,10 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(cache_dir):
 def test_nothing_is_loaded_from_a_folder_that_others_can_write(cache_dir):
     assert not is_served()
     cache_dir.chmod(0o777)
+    stored = set(cache_dir.iterdir())
     (message,) = warnings_of_two_misses()
     assert "other users can write" in message
-    assert len(list(cache_dir.iterdir())) == 1
+    assert set(cache_dir.iterdir()) == stored
 
 
 def test_a_folder_that_cannot_be_made_is_a_miss(tmp_path):
@@ -125,7 +126,7 @@ def test_the_command_shows_and_clears_only_our_files(stored, capsys):
     cache, _ = stored
     (cache.path / "notes.plan").touch()
     assert main(["cache"]) == 0
-    assert f"{cache.path}: 1 graphs" in capsys.readouterr().out
+    assert f"{cache.path}: 1 entries" in capsys.readouterr().out
     assert main(["cache", "clear"]) == 0
     assert [file.name for file in cache.path.iterdir()] == ["notes.plan"]
     cache.path.chmod(0o777)

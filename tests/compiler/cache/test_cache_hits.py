@@ -322,7 +322,7 @@ def test_ranks_write_at_once_and_an_edit_misses(tmp_path, cache_dir):
     script.write_text(textwrap.dedent(SCRIPT.format(factor=2)))
     with started(script, 5, cwd=tmp_path) as first, started(script, 6, cwd=tmp_path) as second:
         assert "Warning" not in output_of(first) + output_of(second)
-    assert len(list(cache_dir.iterdir())) == 1
+    assert len(list(cache_dir.iterdir())) == 2  # The call, and its graph.
     assert "cached" in run_python(script, 5, cwd=tmp_path)
     script.write_text(textwrap.dedent(SCRIPT.format(factor=3)))
     assert "cached" not in run_python(script, 5, cwd=tmp_path)
