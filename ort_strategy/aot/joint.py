@@ -43,7 +43,7 @@ class Joint:
                 shape_env.settings = replace(settings, allow_dynamic_output_shape_ops=True, allow_scalar_outputs=True)
             self.state = create_aot_state(stack, function, fakes, descriptions, aot_config, fake_mode, shape_env)
             with draws_and_checks_kept():
-                captured = aot_stage1_graph_capture(self.state, function)
+                captured: Any = aot_stage1_graph_capture(self.state, function)
                 if "dynamo_compile_id" in module.meta:
                     tensorify_floats(captured.graph_module)
             if captured.maybe_subclass_meta is not None:

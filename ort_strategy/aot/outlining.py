@@ -42,7 +42,7 @@ def outline(module: fx.GraphModule, wrap: Callable[[fx.GraphModule, str], nn.Mod
 
     `wrap` is given a subgraph and the path of its first call. Its result takes the path of a call, and then the inputs.
     """
-    blocks, calls = {}, {}
+    blocks, calls = {}, dict[fx.Node, tuple[str, Segment]]()
     for number, segments in enumerate(_repeats(module)):
         blocks[f"block_{number}"] = wrap(_subgraph(module, segments[0]), segments[0].module)
         calls |= {segment.nodes[0]: (f"block_{number}", segment) for segment in segments}
@@ -111,7 +111,7 @@ def _can_be_called(segment: Segment) -> bool:
 
     And a block is traced with inputs that share no memory.
     """
-    examples = [x.meta.get("example_value") for x in (*segment.inputs, *segment.nodes)]
+    examples: list[Any] = [x.meta.get("example_value") for x in (*segment.inputs, *segment.nodes)]
     given = [x for x in examples[: len(segment.inputs)] if getattr(x, "layout", None) is torch.strided]
     return (
         len({StorageWeakRef(x.untyped_storage()) for x in given}) == len(given)

@@ -26,7 +26,12 @@ def plain(size: Size) -> Size:
 
 
 def numel(shape: Sequence[Size]) -> Size:
-    return plain(math.prod(shape))
+    return _product(*shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(*sizes: Size) -> Size:
+    return plain(math.prod(sizes))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -70,10 +70,8 @@ class Placement:
 def lower(graph: Graph, backend: Backend, refusal: str | None = None) -> tuple[Builder, Placement]:
     """Lower `graph` into a new builder's. Given a `refusal`, leave every node in torch for that reason."""
     lowering = _Lowering(graph, backend, refusal)
-    early = set(values_in(graph.outputs)) if graph.gradients and backend.has_stages else set()
     for node in graph.nodes:
         lowering.visit(node)
-        lowering.hand_over([value for value in values_in(node.outputs) if value in early])
     return lowering.finish()
 
 
@@ -114,10 +112,6 @@ class _Lowering:
                 self._fallbacks[kernel] = fallback(TUNED_IN_TORCH, deliberate=True)
             else:
                 self._translated.add(node)
-
-    def hand_over(self, outputs: list[Value]) -> None:
-        """Make them torch's now, and not only at the graph's end."""
-        self._for_torch(outputs)
 
     def finish(self) -> tuple[Builder, Placement]:
         self._g.graph.outputs = self._for_torch(self._source.outputs)

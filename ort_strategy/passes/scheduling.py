@@ -11,6 +11,7 @@ from ort_strategy.ops.backend import Backend, Emitter
 from ort_strategy.passes.lowering import runs_on_ort
 from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
 from ort_strategy.runtime.sizes import readings
+from ort_strategy.torch_compat.operators import is_view
 
 # Some sessions hold their inputs until they end. Cutting once this many activations are spent, about one transformer
 # layer's worth, frees memory through backward nearly as eager does.
@@ -29,6 +30,7 @@ def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = ()
         return None if refused and not runs_on_ort(node) else backend.emitter_for(node)
 
     nodes = [node for node in graph.nodes if node.op not in VIEWS and node.op not in SOURCES]
+    nodes = _with_early_outputs(nodes) if graph.gradients and backend.has_stages else nodes
     groups = list(_groups(nodes, emitter_for, set(activations)))
     slots = _Slots(graph.inputs)
     last_reader = {value: index for index, group in enumerate(groups) for node in group for value in _reads(node)}
@@ -54,6 +56,22 @@ def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = ()
         live.update(step.reads)
     unused = tuple(index for index in range(len(graph.inputs)) if index not in live)
     return Plan(backend.device, len(graph.inputs), unused, tuple(steps), tuple(slots.refer(graph.outputs)))
+
+
+def _with_early_outputs(nodes: list[Node]) -> list[Node]:
+    """The last copies and views of gradients come at a graph's end. Each moves up, so that it can be handed on."""
+    read = {value for node in nodes if not is_view(node.op) for value in _reads(node)}
+    for node in reversed(nodes):
+        if is_view(node.op) and not read.isdisjoint(node.outputs):
+            read.update(_reads(node))
+    times: dict[Node | None, tuple[int, int]] = {}
+    sizes_known_at = 0
+    for time, node in enumerate(nodes):
+        sizes_known_at = time if node.binds else sizes_known_at
+        is_last = not node.ordered and read.isdisjoint(node.outputs)
+        ready = [times[value.node][0] for value in _reads(node) if value.node in times] if is_last else []
+        times[node] = max(*ready, sizes_known_at) if ready else time, time
+    return sorted(nodes, key=times.__getitem__)
 
 
 def _reads(node: Node) -> list[Value]:

@@ -1,6 +1,6 @@
 """Divides a graph's arguments by when backward is done with them."""
 
-from ort_strategy.ir import Graph, Signature, Value, numel
+from ort_strategy.ir import Graph, Node, Signature, Value, numel
 from ort_strategy.passes.partition import Backward
 from ort_strategy.runtime.plan import Stage
 
@@ -9,7 +9,8 @@ _LEAST_BYTES = 8 * 2**20  # Each stage is a node of autograd, which costs tens o
 
 def gradient_stages(forward: Graph, backward: Backward, signature: Signature) -> list[Stage]:
     """In the order in which their gradients are ready. Empty if they are too small to be worth dividing."""
-    gradients, times = backward.graph.outputs, {node: time for time, node in enumerate(backward.graph.nodes)}
+    gradients = backward.graph.outputs
+    times: dict[Node | None, int] = {node: time for time, node in enumerate(backward.graph.nodes)}
     saved = {value: position for position, value in enumerate(forward.outputs[signature.results :])}
     ready = sorted((times.get(x.node, -1), position) for position, x in enumerate(gradients) if isinstance(x, Value))
     groups: list[list[int]] = []

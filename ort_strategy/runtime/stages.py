@@ -36,7 +36,10 @@ class Relay:
     def start(self, gradients: Iterator[Sequence[Any]]) -> None:
         self._passes[task := current_graph_task_id()] = gradients
         # A pass that wants only some gradients does not run every stage.
-        execution_engine.queue_callback(functools.partial(self._passes.pop, task, None))
+        execution_engine.queue_callback(functools.partial(self._end, task))
+
+    def _end(self, task: int) -> None:
+        del self._passes[task]
 
     def advance(self) -> Sequence[Any] | None:
         if (gradients := self._passes.get(current_graph_task_id())) is None:

@@ -36,10 +36,11 @@ class Rebasing(dict[Source, Source]):
     """Given replacements for some sources, it has them for all that lead through those. Others map to themselves."""
 
     def __missing__(self, source: Source) -> Source:
-        parts = {name: getattr(source, name) for name in _fields(type(source))}
+        kind: Any = type(source)
+        parts = {name: getattr(source, name) for name in _fields(kind)}
         moved = {name: self[part] for name, part in parts.items() if isinstance(part, Source)}
         is_same = all(new == parts[name] for name, new in moved.items())
-        self[source] = source if is_same else type(source)(**parts | moved)
+        self[source] = source if is_same else kind(**parts | moved)
         return self[source]
 
     def moves(self, source: Source | None) -> bool:
@@ -56,8 +57,8 @@ class Rebasing(dict[Source, Source]):
         return Guard(self[guard.originating_source], create, user_stack=guard.user_stack)
 
 
-def constructor_arguments(source: Source) -> tuple[Any, ...]:
-    return tuple(getattr(source, name) for name in _fields(type(source)))
+def constructor_arguments(source: Any) -> tuple[Any, ...]:
+    return tuple(getattr(source, name) for name in _fields(source.__class__))
 
 
 @functools.cache

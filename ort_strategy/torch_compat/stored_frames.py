@@ -12,7 +12,7 @@ import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import convert_frame
 from torch._dynamo.guards import SYMPY_INTERP, CheckFunctionManager, GuardBuilder, _get_closure_vars
-from torch._dynamo.output_graph import OutputGraph, OutputGraphCommon, OutputGraphGuardsState
+from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.types import GuardedCode
 from torch._dynamo.utils import CleanupHook, CleanupManager, orig_code_map
@@ -44,9 +44,10 @@ class Conversion:
     """The globals that stand for a module's `__dict__`."""
 
     @classmethod
-    def of(cls, output: OutputGraph) -> "Conversion":
+    def of(cls, output: Any) -> "Conversion":
         """Once its guards are built, and before Dynamo clears it."""
-        if output.aotautograd_guards or output.shape_env.specializations or output.torch_function_subclass_inlined:
+        has_subclasses = getattr(output, "torch_function_subclass_inlined", False)  # 2.13 and later.
+        if output.aotautograd_guards or output.shape_env.specializations or has_subclasses:
             raise Unstorable("its inputs share memory, are specialised by hand or are subclasses")
         installed = {name: output.global_scope[name] for name in output.installed_globals if _GRAPH not in name}
         modules = {name: value for name, value in installed.items() if isinstance(value, ModuleType)}
@@ -82,7 +83,7 @@ class Conversion:
             global_scope=frame.f_globals,
             torch_function_mode_stack=_get_current_function_mode_stack(),
             guard_on_key_order=set(self.key_orders),
-            input_source_to_sizes_strides=self.layouts,  # type: ignore[arg-type]
+            input_source_to_sizes_strides=self.layouts,
             dual_level=-1,
             functorch_layers=[],
             current_device=_device.CURRENT_DEVICE,
@@ -108,7 +109,7 @@ class Conversion:
 
 
 def _home(namespace: Any) -> ModuleType:
-    module = sys.modules.get(namespace.get("__name__")) if type(namespace) is dict else None
+    module = sys.modules.get(str(namespace.get("__name__"))) if type(namespace) is dict else None
     if module is None or vars(module) is not namespace:
         raise Unstorable(f"its code refers to a {type(namespace).__name__} that has no name")
     return module

@@ -107,6 +107,7 @@ torch.save(trainer.model.state_dict(), "final.pt")
 """
 
 
+@pytest.mark.slow
 def test_bench_times_an_unchanged_script_and_writes_nothing(tmp_path, monkeypatch, capsys):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "neighbour.py").write_text("WIDTH = 3")

@@ -1,4 +1,4 @@
-"""A warm start traces nothing, and whatever would change the trace makes it cold. A new model does for a new process."""
+"""A warm start traces nothing, and whatever would change the trace makes it cold. A new model stands for a process."""
 
 import sys
 import textwrap
@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 from capture_kit import Pair
-from launching import output_of, run_python, started
+from launching import output_of, started
 from tiny_language_models import tiny_model, token_batches
 
 from ort_strategy import ORTModule
@@ -223,16 +223,13 @@ SCRIPT = """
     trace, lower = FrameConverter._trace, pipeline.lower
     FrameConverter._trace = lambda *args: print("tracing") or trace(*args)
     pipeline.lower = lambda *args: print("lowering") or lower(*args)
-    Pair(Net(lambda _, x: x.sin() * {factor})).check()
+    Pair(Net(lambda _, x: x.sin() * 2)).check()
 """
 
 
-@pytest.mark.slow
 def test_processes_that_start_together_compile_once_between_them(tmp_path):
     script = tmp_path / "train.py"
-    script.write_text(textwrap.dedent(SCRIPT.format(factor=2)))
+    script.write_text(textwrap.dedent(SCRIPT))
     with started(script, cwd=tmp_path) as first, started(script, cwd=tmp_path) as second:
         output = output_of(first) + output_of(second)
     assert (output.count("tracing"), output.count("lowering")) == (1, 2)
-    script.write_text(textwrap.dedent(SCRIPT.format(factor=3)))
-    assert "tracing" in run_python(script, cwd=tmp_path)

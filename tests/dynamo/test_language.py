@@ -68,7 +68,7 @@ PROGRAMS = {
     "while": "n = h.shape[1]\nwhile n > 1: h, n = h.tanh(), n // 2",
     "match": "match {'x': [h, 2]}:\n case {'x': [torch.Tensor() as y, int(n)]}: h = y * n",
     "generator": "def g(y):\n for i in range(3): y = y + (yield y)\nit = g(h); next(it); h = it.send(h) * it.send(h)",
-    "generator closed": "def g():\n try: yield h * 2\n finally: log.append('closed')\nit = g(); h = next(it); it.close()",
+    "closed": "def g():\n try: yield h * 2\n finally: log.append('closed')\nit = g(); h = next(it); it.close()",
     "yield from": "def a():\n yield h; return 3\ndef b():\n yield (yield from a()) * h\nh = sum(b())",
     "exception": "try: {}['k']\nexcept KeyError as e: log.append(e.args); h = h * 2\nelse: h = 0\nfinally: h = h + 1",
     "chained exception": "try:\n try: raise ValueError(1)\n except ValueError as e: raise TypeError from e\n"
@@ -90,7 +90,7 @@ PROGRAMS = {
     "enum": "h = h * Colour['BLUE'] + {Colour.RED: 3}[Colour(1)]",
     "slots": "s = Slotted(); log.append(hasattr(s, 'a')); s.a = h * 2; h = s.a",
     "descriptor": "d = Described(); d.field = h; h = d.field + d.missing + (0 if d else 1) + (2 + d)",
-    "class statement": "class A:\n def f(self, y): return y * 2\nclass B(A):\n def f(self, y): return super().f(y) + 1\n"
+    "classes": "class A:\n def f(self, y): return y * 2\nclass B(A):\n def f(self, y): return super().f(y) + 1\n"
     "h = B().f(h)",
     "dict subclass": "d = Defaulting(a=5); h = h * d['b'] + d['c']; log.append(dict(d))",
     "dict order": "d = {'b': 1, 'a': 2} | {'b': 3}; del d['b']; d['b'] = 4; h = h * d.popitem()[1]; log.append(d)",
@@ -116,11 +116,11 @@ PROGRAMS = {
     "masks": "h = h.clone(); h[h > 0] = 0.5; h = h + h[h < 0].sum()",
     "to python": "log.append((h > 0).tolist()); h = h * int(h.argmax()) + float(h.detach().max())",
     "type promotion": "log.append([(h.int() / 2).dtype, (h.bool() + 1).dtype, (h * torch.tensor(2.0).double()).dtype])",
-    "requires_grad": "y = h.detach().requires_grad_(); log.append([y.is_leaf, (y * 2).requires_grad, h.grad_fn is None])",
+    "leaves": "y = h.detach().requires_grad_(); log.append([y.is_leaf, (y * 2).requires_grad, h.grad_fn is None])",
     "inner gradient": "y = h.detach().requires_grad_(); h = h + torch.autograd.grad(y.sin().sum(), y)[0]",
     "tensor hook": "h = h * 1; h.register_hook(lambda gradient: gradient * 3)",
     "custom function": "h, position = Clipped.apply(h); log.append(position)",
-    "transforms": "h = torch.vmap(torch.func.grad(lambda y: y.sin().sum()))(h) + torch.func.jvp(torch.cos, (h,), (h,))[1]",
+    "vmap": "h = torch.vmap(torch.func.grad(lambda y: y.sin().sum()))(h) + torch.func.jvp(torch.cos, (h,), (h,))[1]",
     "functional call": "h = torch.func.functional_call(self.first, {'weight': self.second.weight * 2}, h)",
     "new module": "h = nn.Sequential(nn.Softmax(-1), self.first)(h) * nn.Linear(5, 5)(h)",
     "module tree": "h = h * sum(w.sum() for n, w in self.named_parameters() if 'bias' in n) + len(self.state_dict())",

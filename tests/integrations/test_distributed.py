@@ -20,6 +20,7 @@ def assert_passed(output, scenario):
     assert all(f"rank {rank} passed {scenario}" in output for rank in (0, 1)), output
 
 
+@pytest.mark.slow
 def test_two_devices(tmp_path):
     """One launch for all the scenarios, since starting the ranks is most of the cost."""
     output = run_script("two_ranks.py", *SCENARIOS, cwd=tmp_path)

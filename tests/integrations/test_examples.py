@@ -52,6 +52,7 @@ def save_pretrained(family, folder):
     return folder
 
 
+@pytest.mark.slow
 def test_masked_lm(run_both, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(topics["assignment"], encoding="utf-8")
@@ -76,6 +77,7 @@ def test_masked_lm_prints_its_speed_beside_eagers(tmp_path, monkeypatch, capsys)
     assert float(speed) == pytest.approx(float(eager_step) / float(ort_step), rel=0.1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_lora(run_both, tmp_path):
     eager, ort = run_both("lora.py", "--model", save_pretrained("gpt2", tmp_path / "model"), "--steps", 10)
     assert ort[0] - ort[1] == pytest.approx(eager[0] - eager[1], rel=0.02) and ort[1] < ort[0]
@@ -88,6 +90,7 @@ def test_digits(run_both, tmp_path):
     assert (tmp_path / "runs" / "digits" / "digits.onnx").is_file()
 
 
+@pytest.mark.slow
 def test_accelerate_loop(tmp_path, monkeypatch, capsys):
     script, config = [EXAMPLES / "accelerate_loop.py", "--epochs", "3"], EXAMPLES / "accelerate_config.yaml"
     output = run_python(*ACCELERATE_LAUNCH, "--config_file", config, *script, cwd=tmp_path)

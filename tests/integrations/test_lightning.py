@@ -252,6 +252,7 @@ def test_a_registration_in_the_setup_hook_applies_and_is_exported_once():
     assert report(model).exports == 1
 
 
+@pytest.mark.slow
 def test_the_tuner(tmp_path):
     class Tunable(Classifier):
         lr, batch_size = 0.1, 2

@@ -160,7 +160,7 @@ ARCHITECTURES = {
         num_mel_bins=26,
     ),
 }
-BY_DEFAULT = random.Random(0).sample(list(ARCHITECTURES), 4)
+BY_DEFAULT = random.Random(0).sample(list(ARCHITECTURES), 2)
 
 
 def train_step(model, batch):

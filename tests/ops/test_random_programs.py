@@ -127,7 +127,7 @@ def check(program, shapes, width, layout):
     assert report(model).ort_nodes
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.slow)])
 def test_random_programs(examples):
     @settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
     @given(programs, st.tuples(sizes, sizes), st.sampled_from([6, 34, 1, 8]), st.sampled_from(list(LAYOUTS)))

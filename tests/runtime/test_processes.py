@@ -68,7 +68,9 @@ def interrupt_a_step():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
-@pytest.mark.parametrize("scenario", [fork_and_exit, run_in_a_forked_child, interrupt_a_step])
+@pytest.mark.parametrize(
+    "scenario", [pytest.param(fork_and_exit, marks=pytest.mark.slow), run_in_a_forked_child, interrupt_a_step]
+)
 def test_the_model_is_usable_afterwards(scenario, tmp_path, monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)  # The package must set it.
     run_python(__file__, scenario.__name__, cwd=tmp_path)

@@ -102,8 +102,8 @@ class Identities:
             return kind.__name__, self._member(member.func)
         if kind is functools.partial:
             return self._member((member.func, member.args, member.keywords), depth + 1)
-        has_fields = kind.__dictoffset__ and not issubclass(kind, logging.Logger | nn.Module)
-        return kind.__qualname__, self._member(vars(member), depth + 1) if has_fields else None
+        fields = None if issubclass(kind, logging.Logger | nn.Module) else getattr(member, "__dict__", None)
+        return kind.__qualname__, self._member(fields, depth + 1) if type(fields) is dict else None
 
     def _code(self, code: types.CodeType) -> str:
         digest, nested = _digest(code, code.co_filename)

@@ -4,8 +4,9 @@ import functools
 import importlib
 import io
 import pickle
+import sys
 from traceback import FrameSummary
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -54,6 +55,9 @@ class _Pickler(pickle.Pickler):
                 return _code, tuple(getattr(item, name) for name in get_code_keys())
             case ModuleType():
                 return importlib.import_module, (item.__name__,)
+            case FunctionType() if "<locals>" in item.__qualname__:  # Some of torch's are made by a factory.
+                home, name = sys.modules.get(item.__module__), item.__name__
+                return (getattr, (home, name)) if getattr(home, name, None) is item else NotImplemented
             case fx.GraphModule():
                 return _graph_module, _parts(item)
             case torch.nn.Module() | torch.Tensor() if type(item) is not torch.Tensor:
@@ -81,7 +85,7 @@ def _parts(module: fx.GraphModule) -> tuple[Any, ...]:
     """torch's own pickle of one would trace its code again, which fails for higher-order operators."""
     positions: dict[fx.Node, Any] = {node: _Position(i) for i, node in enumerate(module.graph.nodes)}
     nodes = [(x.op, x.target, *fx.map_arg((x.args, x.kwargs), positions.__getitem__)) for x in positions]
-    held = {name: getattr(module, name) for op, name, *_ in nodes if op in ("get_attr", "call_module")}
+    held = {name: getattr(module, str(name)) for op, name, *_ in nodes if op in ("get_attr", "call_module")}
     return nodes, held, {key: x for key, x in module.meta.items() if key == "_checkpoint_context_fn"}
 
 

@@ -1,6 +1,7 @@
 """Spares Dynamo the work that changes nothing in a graph. All of it is undone when the conversion ends."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +22,7 @@ def quick_tracing() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _active.acquire(blocking=False):
             stack.callback(_active.release)
-            for speedup in (_remembered_arithmetic, _no_function_names, _no_guard_profile):
+            for speedup in (_remembered_arithmetic, _no_function_names, _no_guard_profile, _no_guard_text):
                 stack.enter_context(speedup())
         yield
 
@@ -36,6 +37,16 @@ def _no_function_names() -> Patch:
 def _no_guard_profile() -> Patch:
     """Dynamo times the guards for a log, after flushing the CPU's caches with 32 MB of fresh memory."""
     return patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0)
+
+
+@optional
+def _no_guard_text() -> Patch:
+    """Dynamo writes out the whole tree of guards for a log, even if nobody keeps that."""
+    from torch._dynamo.guards import GuardManagerWrapper
+    from torch._logging._internal import log_state
+
+    is_logged = log_state.is_artifact_enabled("guards") or os.environ.get("TORCH_TRACE")
+    return contextlib.nullcontext() if is_logged else patch.object(GuardManagerWrapper, "__str__", lambda _: "")
 
 
 @optional

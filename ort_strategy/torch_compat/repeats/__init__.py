@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ort_strategy.torch_compat.dynamo import known
 from ort_strategy.torch_compat.names import around
-from ort_strategy.torch_compat.repeats.recording import Call, Change, Recording, Unrepeatable
+from ort_strategy.torch_compat.repeats.recording import Call, Change, Recording, Unrepeatable, require
 from ort_strategy.torch_compat.repeats.template import Template
 
 _LEAST_BLOCKS = 3
@@ -99,19 +99,28 @@ class _Trace:
                 inputs = template.match(call, self.changes)
             if inputs is not None:
                 return template.replay(call, inputs)
-        if len(recordings := self._recordings[group]) >= _MOST_RECORDINGS:
+        recording = None
+        with _or_traced():
+            require(len(self._recordings[group]) < _MOST_RECORDINGS, "the blocks before it differ too")
+            recording = Recording(call, self.changes)
+        if recording is None:
             return trace()
         self._is_recording = True
         try:
-            recording = Recording(call, trace, self.changes)
+            result = recording.watch(trace)
         finally:
             self._is_recording = False
-        for earlier in reversed(recordings):
+        with _or_traced():
+            recording.finish()
+            self._learn_from(recording, group)
+        return result
+
+    def _learn_from(self, recording: Recording, group: Hashable) -> None:
+        for earlier in reversed(self._recordings[group]):
             with _or_traced():
                 self._templates[group].append(Template(earlier, recording))
                 break
-        recordings.append(recording)
-        return recording.result
+        self._recordings[group].append(recording)
 
 
 @contextlib.contextmanager

@@ -106,15 +106,20 @@ class Call:
 
 
 class Recording:
-    """Making one traces the call. `changes` is the frame's log, of which it leaves only what lasts beyond the call."""
+    """It starts before the call is traced. `changes` is the frame's log, of which it leaves only what lasts."""
 
-    def __init__(self, call: Call, trace: Callable[[], VariableTracker], changes: list[Change]) -> None:
+    def __init__(self, call: Call, changes: list[Change]) -> None:
         self.call, self.context, self.callers = call, call.context(), dict(call.tx.nn_module_stack)
         self.built: list[tuple[Source, Any, VariableTracker]] = []
         """What it read from outside the frame."""
-        output, touched, made = call.tx.output, [*call.args, *call.kwargs.values()], list[MutationType]()
-        kinds = [kind_of(leaf.as_proxy().node) for leaf in call.arguments()[1]]
-        last_node, first_change, effects = next(reversed(output.graph.nodes), None), len(changes), _effects(output)
+        self._changes, self._first_change = changes, len(changes)
+        self._touched, self._made = [*call.args, *call.kwargs.values()], list[MutationType]()
+        self._kinds = [kind_of(leaf.as_proxy().node) for leaf in call.arguments()[1]]
+        self._last_node = next(iter(reversed(call.tx.output.graph.nodes)), None)
+        self._effects = _effects(call.tx.output)
+
+    def watch(self, trace: Callable[[], VariableTracker]) -> VariableTracker:
+        touched, made = self._touched, self._made
 
         def note_touch(original: Callable[..., Any], owner: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
             touched.append(variable)
@@ -135,19 +140,23 @@ class Recording:
             around(VariableBuilder, "__call__", note_built),
         ):
             self.result = trace()
+        return self.result
 
-        later = itertools.takewhile(lambda node: node is not last_node, reversed(output.graph.nodes))
+    def finish(self) -> None:
+        call, output, changes = self.call, self.call.tx.output, self._changes
+        later = itertools.takewhile(lambda node: node is not self._last_node, reversed(output.graph.nodes))
         self.nodes = [node for node in later if node.op != "placeholder"][::-1]
         self.outline, self.leaves = call.arguments()
-        self.touched = _with_items([*touched, *(variable for *_, variable in self.built)])
-        own, firsts = set(map(id, made)), {(id(x.variable), x.attribute): x for x in reversed(changes[first_change:])}
+        self.touched = _with_items([*self._touched, *(variable for *_, variable in self.built)])
+        own = set(map(id, self._made))
+        firsts = {(id(x.variable), x.attribute): x for x in reversed(changes[self._first_change :])}
         outer = (x for x in firsts.values() if not (is_new(x.variable) and id(x.variable.mutation_type) in own))
-        changes[first_change:] = [x for x in outer if not x.is_undone(output.side_effects)]
+        changes[self._first_change :] = [x for x in outer if not x.is_undone(output.side_effects)]
         self.changes_seen = len(changes)
         self.is_pure = (
-            self.changes_seen == first_change
-            and (_effects(output), call.context()) == (effects, self.context)
-            and kinds == [kind_of(leaf.as_proxy().node) for leaf in self.leaves]
+            self.changes_seen == self._first_change
+            and (_effects(output), call.context()) == (self._effects, self.context)
+            and self._kinds == [kind_of(leaf.as_proxy().node) for leaf in self.leaves]
         )
 
     def objects(self) -> set[int]:

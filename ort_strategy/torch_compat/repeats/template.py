@@ -193,7 +193,7 @@ def _inputs(recording: Recording) -> list[fx.Node]:
 
 
 def _attribute_names(item: Any) -> set[str]:
-    return set(vars(item)) if type(item).__dictoffset__ and not isinstance(item, torch.Tensor | type) else set()
+    return set() if isinstance(item, torch.Tensor | type) else set(getattr(item, "__dict__", ()))
 
 
 def _path(module: Any) -> str:

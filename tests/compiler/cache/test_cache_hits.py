@@ -310,6 +310,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_is_served(tmp_path):
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT.format(factor=2)))
     assert "cached" not in run_python("train.py", 5, cwd=tmp_path, env={"PYTHONHASHSEED": "1"})
