@@ -48,7 +48,8 @@ def constant(value: Any) -> Any:
 
 def surroundings(function: FunctionType) -> tuple[Any, ...]:
     """Dynamo has no guard on the attributes that a function lacks, nor on the built-in names that its module hides."""
-    return tuple(vars(function)), tuple(name for name in vars(builtins) if name in function.__globals__ and name != "_")
+    attributes = tuple(name for name in vars(function) if "dynamo" not in name)  # torch adds those as it goes.
+    return attributes, tuple(name for name in vars(builtins) if name in function.__globals__ and name != "_")
 
 
 def _keys(mapping: Any) -> Any:

@@ -233,3 +233,23 @@ def test_processes_that_start_together_compile_once_between_them(tmp_path):
     with started(script, cwd=tmp_path) as first, started(script, cwd=tmp_path) as second:
         output = output_of(first) + output_of(second)
     assert (output.count("tracing"), output.count("lowering")) == (1, 2)
+
+
+TRANSFORMER = """
+    from capture_kit import Pair
+    from tiny_language_models import tiny_model, token_batches
+    from ort_strategy.dynamo.frames import FrameConverter
+
+    trace = FrameConverter._trace
+    FrameConverter._trace = lambda *args: print("tracing") or trace(*args)
+    model = tiny_model("llama", use_cache=False)
+    model.gradient_checkpointing_enable()
+    Pair(model).check(**next(iter(token_batches())))
+"""
+
+
+@pytest.mark.slow
+def test_what_tracing_leaves_on_a_librarys_classes_does_not_make_the_next_process_cold(tmp_path):
+    (tmp_path / "train.py").write_text(textwrap.dedent(TRANSFORMER))
+    outputs = [run_python("train.py", cwd=tmp_path, env={"PYTHONHASHSEED": seed}) for seed in "12"]
+    assert ["tracing" in output for output in outputs] == [True, False]
