@@ -7,7 +7,7 @@ import types
 import pytest
 import torch
 from capture_kit import Pair
-from launching import output_of, started
+from launching import output_of, run_python, started
 from tiny_language_models import tiny_model, token_batches
 
 from ort_strategy import ORTModule
