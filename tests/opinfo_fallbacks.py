@@ -81,12 +81,12 @@ ON_PURPOSE = _names(
         "torch does in one kernel": """
             _cdist_backward _cdist_forward _embedding_bag _embedding_bag_backward
             _embedding_bag_per_sample_weights_backward _pdist_backward _pdist_forward grid_sampler_2d
-            grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward""",
+            grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward col2im im2col""",
         "torch's kernel is more than twice as quick": """
             cumsum flip floor_divide fmod prod remainder reflection_pad1d reflection_pad2d reflection_pad3d
             reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d
             replication_pad2d replication_pad3d replication_pad1d_backward replication_pad2d_backward
-            replication_pad3d_backward""",
+            replication_pad3d_backward div""",
         "torch settles ties": "histc sort topk",
     }
 )

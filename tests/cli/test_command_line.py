@@ -21,6 +21,7 @@ def test_doctor_lists_the_installation(capsys):
     assert re.search(r"^CUDA path +untested on hardware", output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_doctor_says_why_a_gpu_would_go_unused(monkeypatch, capsys):
     one_gpu = "import torch; torch.cuda.device_count = torch.cuda.is_available = lambda: 1"
     unfit = """

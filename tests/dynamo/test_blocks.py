@@ -92,7 +92,7 @@ ALIKE = {
 }
 
 
-@pytest.mark.parametrize("case", ALIKE)
+@pytest.mark.parametrize("case", [x if i < 2 else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(ALIKE)])
 def test_like_blocks_are_traced_once(case, counts):
     report = assert_as_eager(lambda: Stack(**ALIKE[case]), lambda model: steps(model, 2))
     assert (report.exports, report.arithmetic.outside) == (1, 0)

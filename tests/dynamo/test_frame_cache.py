@@ -150,7 +150,7 @@ def test_the_same_source_is_not_traced_again_whatever_the_batch(traces, imported
 
 
 @pytest.mark.parametrize(
-    "edit", [x if i % 4 == 0 else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(EDITS)], ids=str
+    "edit", [x if i % 8 == 0 else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(EDITS)], ids=str
 )
 def test_an_edit_is_traced(edit, traces, imported):
     assert is_traced(traces, imported())

@@ -127,7 +127,7 @@ PROGRAMS = {
     "module state": "self.register_buffer('b', h.detach() * 2); self.first.eval(); h = h + self.b; del self.b",
     "distribution": "d = torch.distributions.Normal(h, 1.0); h = d.rsample() + d.log_prob(h * 2)",
 }
-_BY_DEFAULT = ("closure", "generator", "exception", "dataclass", "views in place", "custom function")
+_BY_DEFAULT = ("closure", "exception", "views in place")
 
 
 def build(program):

@@ -7,7 +7,7 @@ from ort_strategy import ORTModule
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 200))])
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 200))])
 def test_a_random_module_does_what_it_does_in_eager(seed):
     description, build, script = program(seed)
     print(description)

@@ -21,6 +21,7 @@ def launch(folder, processes, *flags, env=None):
             assert f"process {process} of {processes} passed {scenario}" in output, output
 
 
+@pytest.mark.slow
 def test_one_process(tmp_path):
     launch(tmp_path, 1, "--cpu", "--num_processes=1", "--dynamo_backend", "onnxrt")
 

@@ -84,6 +84,7 @@ def test_lora(run_both, tmp_path):
     assert (tmp_path / "runs" / "lora" / "adapter_model.safetensors").is_file()
 
 
+@pytest.mark.slow
 def test_digits(run_both, tmp_path):
     eager, ort = run_both("digits.py", "--epochs", 2)
     assert ort == pytest.approx(eager, abs=0.01) and ort[0] > 0.9

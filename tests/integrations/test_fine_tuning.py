@@ -43,6 +43,7 @@ class Generating(LanguageModel):
         self.samples.append(self.model.generate(input_ids=prompt, max_new_tokens=12, do_sample=False))
 
 
+@pytest.mark.slow
 def test_lora_with_generation_in_validation():
     profile = StepProfile()
     eager, model = fit_both(

@@ -68,6 +68,7 @@ def test_checkpointed_layers_behind_frozen_embeddings():
     assert products_in_torch(lambda: step(pair.ort, **batch)) == 0
 
 
+@pytest.mark.slow
 def test_switching_checkpointing_on_in_every_step_costs_no_export_and_other_hooks_still_fire():
     pair, batch = Pair(tiny_model("llama", use_cache=False).train(), compiled), next(iter(token_batches()))
     for _ in range(3):

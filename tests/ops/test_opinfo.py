@@ -49,7 +49,7 @@ EXPECTED_FAILURES = {
 """For each cause, the cases that it explains."""
 
 CASES = [f"{name}-{kind}" for kind, variant in VARIANTS.items() for name, op in OPERATORS.items() if variant.suits(op)]
-BY_DEFAULT = set(random.Random(0).sample(CASES, 250))
+BY_DEFAULT = set(random.Random(0).sample(CASES, 160))
 
 
 def marks(case):

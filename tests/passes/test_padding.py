@@ -158,6 +158,7 @@ class Logits(Calls):
 
 
 @pytest.mark.parametrize("family", ["Bert", "Llama"])
+@pytest.mark.slow
 def test_classifiers_from_transformers(family, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = getattr(transformers, f"{family}Config")(vocab_size=9, pad_token_id=0, use_cache=False, **sizes)

@@ -36,6 +36,7 @@ def new_sessions(function):
 
 
 @pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
+@pytest.mark.slow
 def test_memory_levels_off_kept_tensors_stay_and_deleting_frees():
     model, choice, kept = ORTModule(wide()), random.Random(0), []
 

@@ -115,7 +115,10 @@ def test_the_loss_holds_no_float32_logits_and_pads_an_odd_vocabulary(device, lau
     check_without_a_gpu(launches)
 
 
-@pytest.mark.parametrize(("groups", "transposed"), [(1, False), (8, False), (1, True), (2, False)])
+@pytest.mark.parametrize(
+    ("groups", "transposed"),
+    [(8, False), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, False), (1, True), (2, False)])],
+)
 def test_half_precision_images_keep_their_channels_last(device, launches, groups, transposed):
     first = (nn.ConvTranspose2d if transposed else nn.Conv2d)(8, 8, 3, groups=groups)
     net = nn.Sequential(first, nn.BatchNorm2d(8), nn.Tanh(), nn.Conv2d(8, 16, 1), nn.MaxPool2d(2))

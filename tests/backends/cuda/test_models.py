@@ -20,7 +20,7 @@ DTYPES = [torch.bfloat16, None, torch.float16]
 
 def cases():
     """Without a GPU, one model of each kind runs by default."""
-    quick = {"mlp": torch.bfloat16, "gpt2": torch.bfloat16}
+    quick = {"mlp": torch.bfloat16}
     for name in workloads.WORKLOADS:
         for dtype in DTYPES:
             is_default = HAS_GPU or (name, dtype) in quick.items()
