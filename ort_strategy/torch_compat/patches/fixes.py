@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -10,6 +11,7 @@ import torch
 from torch import fx
 from torch._decomp.decompositions import _rnn_helper
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import Patch, around, first_of, optional
@@ -127,3 +129,21 @@ def dropout_between_recurrent_layers() -> Patch:
         return x.transpose(0, 1) if batch_first else x, finals
 
     return patch("torch._decomp.decompositions._rnn_helper", all_layers)
+
+
+@contextlib.contextmanager
+def traces_released() -> Iterator[None]:
+    """A trace's symbols and fake tensors hold each other through C++, where Python's collector cannot see the cycle."""
+    made, thread = [], threading.get_ident()
+
+    def note(original: Callable[..., None], shapes: ShapeEnv, *args: Any, **kwargs: Any) -> None:
+        original(shapes, *args, **kwargs)
+        if threading.get_ident() == thread:
+            made.append(shapes)
+
+    try:
+        with around(ShapeEnv, "__init__", note):
+            yield
+    finally:
+        while made:
+            made.pop().tracked_fakes = None
