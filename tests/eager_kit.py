@@ -4,6 +4,7 @@ import random
 
 import numpy
 import torch
+from lightning import Fabric
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -36,8 +37,6 @@ def steps(model, count=3):
 
 
 def under_strategy(model, options):
-    from lightning import Fabric
-
     return Fabric(accelerator="cpu", strategy=ORTFabricStrategy(options)).setup_module(model).module
 
 
