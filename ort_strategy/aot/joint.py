@@ -27,9 +27,11 @@ _TOKENS = (
 
 
 class Joint:
-    """Making one traces `module`."""
+    """Making one traces `module`. A block's floats are left to the graph that it is part of."""
 
-    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], decompositions: dict[Any, Any]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, inputs: Sequence[Any], decompositions: dict[Any, Any], *, is_block: bool = False
+    ) -> None:
         function, held, _, _, fakes, descriptions, aot_config, fake_mode, shape_env, *_ = prepare_module(
             module, inputs, decompositions
         )
@@ -44,7 +46,7 @@ class Joint:
             self.state = create_aot_state(stack, function, fakes, descriptions, aot_config, fake_mode, shape_env)
             with draws_and_checks_kept():
                 captured: Any = aot_stage1_graph_capture(self.state, function)
-                if "dynamo_compile_id" in module.meta:
+                if not is_block:
                     tensorify_floats(captured.graph_module)
             if captured.maybe_subclass_meta is not None:
                 raise UnsupportedError("it takes or returns a tensor subclass")

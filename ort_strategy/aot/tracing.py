@@ -151,12 +151,12 @@ def _by_blocks(
     module: fx.GraphModule, inputs: Sequence[Any], decompositions: dict[Any, Any]
 ) -> tuple[Joint, Graph] | None:
     """With each repeated block traced once. None if there is none, or if only a trace of the whole will do."""
-    differentiate = functools.partial(Joint, decompositions=decompositions)
-    if (outlined := outline(module, functools.partial(Block, differentiate))) is None:
+    differentiate_block = functools.partial(Joint, decompositions=decompositions, is_block=True)
+    if (outlined := outline(module, functools.partial(Block, differentiate_block))) is None:
         return None
     try:
         with tracing_blocks(), autocast_restored_on_error(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            joint = differentiate(outlined, inputs)
+            joint = Joint(outlined, inputs, decompositions)
             graph = joint.convert()
             inline_blocks(graph, readings(graph.inputs[: joint.signature.arguments]))
     except RestartAnalysis:

@@ -37,6 +37,7 @@ from ort_strategy.passes.gradients import may_have_custom_backward
 from ort_strategy.passes.partition import Backward
 from ort_strategy.passes.stages import gradient_stages
 from ort_strategy.passes.subgraphs import SUBGRAPH
+from ort_strategy.runtime.assumed_globals import Global
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.function import Runner, is_leftover, unwrapping_leftovers
@@ -84,10 +85,16 @@ class Binding:
     changed: list[int]
     activations: list[int]
     takes_leftovers: bool
+    assumed_globals: Sequence[Global]
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, debug: DebugOptions, export: Export
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    debug: DebugOptions,
+    export: Export,
+    assumed_globals: Sequence[Global] = (),
 ) -> tuple[Callable[..., Any], Binding | None]:
     """A function that behaves as `module` does. What ran where, and how long this took, goes into `export`."""
     with _timed(export), contextlib.ExitStack() as stack:
@@ -114,6 +121,7 @@ def compile_graph(
             changed=program.convention.changed_inputs(example_inputs),
             activations=program.convention.activations(example_inputs),
             takes_leftovers=any(map(is_leftover, example_inputs)),
+            assumed_globals=assumed_globals,
         )
         mend_checkpoints(module)
         return _function(program, plans, forward, binding, export), binding
@@ -147,6 +155,7 @@ def _function(
         backward_for=plans.backward_for,
         arithmetic=plans.arithmetic,
         replay=binding.replay,
+        assumed_globals=binding.assumed_globals,
     )
     function = program.convention.wrap(runner.train if program.convention.has_backward else runner.infer)
     if binding.changed:

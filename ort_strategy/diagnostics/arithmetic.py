@@ -5,6 +5,7 @@ profiler. So a few calls are sampled.
 """
 
 import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,13 +27,14 @@ BACKWARD_FACTOR = 2
 _ON_PURPOSE = "ort_strategy::on_purpose"
 _CALL = "ort_strategy::call of "
 _IN_GRAPH = "ort_strategy::graph"
+_OUR_FUNCTION = "ORTFunction"
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_grouped_mm": 0, "grouped_mm_fallback": 0}
 
 
 def operations(name: str, operands: Sequence[Sequence[Any]], result: Sequence[Any] = ()) -> Count:
     """Of the operator `name`, from the shapes of its leading arguments and of its first result."""
-    if name in _PRODUCTS:
-        left, right = operands[_PRODUCTS[name] :][:2]
+    if (product := name.removesuffix("_")) in _PRODUCTS:
+        left, right = operands[_PRODUCTS[product] :][:2]
         return 2 * math.prod(left) * right[-1]
     if name == "grouped_mm_fallback_backward":
         return BACKWARD_FACTOR * operations("_grouped_mm", operands)
@@ -135,19 +137,36 @@ def sampled() -> Iterator[Sample]:
             yield sample
     finally:
         active_sample.reset(token)
+    # The profiler names a call of an autograd.Function after its class.
+    functions = {call.name for call in calls if call.has_gradient and "::" not in call.name} - {_OUR_FUNCTION}
+    graphs = iter(sample.graphs)
     for call in calls:
+        backward_in_python = torch.is_grad_enabled() and not functions.isdisjoint(_in_innermost_call(call))
+        if call.name == _IN_GRAPH:
+            graph, sizes = next(graphs)
+            if backward_in_python:
+                sample.outside[_uncaptured(call)] += BACKWARD_FACTOR * _value(graph.total, sizes)
+            continue
         name = call.name.removeprefix("aten::")
         count = call.flops if name == "conv2d" else operations(name, call.shapes)
         if not count or "aten::conv2d" in call.callers:
             continue
         if _IN_GRAPH not in call.callers:
-            op = next((each for each in call.callers if each.startswith("aten::")), call.name)
-            owner = next((each for each in reversed(call.callers) if each.startswith(_CALL)), "").removeprefix(_CALL)
-            sample.outside[Uncaptured(op, owner, _ON_PURPOSE in call.callers)] += count * (
-                1 + BACKWARD_FACTOR * call.has_gradient
-            )
+            has_backward = call.has_gradient or backward_in_python
+            sample.outside[_uncaptured(call)] += count * (1 + BACKWARD_FACTOR * has_backward)
         elif not all(map(_is_counted_in_graphs, call.callers[call.callers.index(_IN_GRAPH) :])):
             sample.in_custom_operators += count * (1 + BACKWARD_FACTOR * torch.is_grad_enabled())
+
+
+def _in_innermost_call(call: profiler.OperatorCall) -> Iterator[str]:
+    """A module that a Function calls, as a reentrant checkpoint does, has a backward of its own."""
+    return itertools.takewhile(lambda name: not name.startswith(_CALL), reversed(call.callers))
+
+
+def _uncaptured(call: profiler.OperatorCall) -> Uncaptured:
+    op = next((each for each in call.callers if each.startswith("aten::")), call.name)
+    owner = next((each for each in reversed(call.callers) if each.startswith(_CALL)), "").removeprefix(_CALL)
+    return Uncaptured(op, owner, _ON_PURPOSE in call.callers)
 
 
 def _is_counted_in_graphs(name: str) -> bool:

@@ -20,6 +20,7 @@ from ort_strategy.ops.registry import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.runtime.function import is_eagers_error
 from ort_strategy.torch_compat.check import suspecting_untested_torch
+from ort_strategy.torch_compat.patches.late_reads import assumed_globals
 from ort_strategy.torch_compat.private import InstructionTranslator, OutputGraph
 from ort_strategy.torch_compat.shapes import size_hint
 
@@ -44,7 +45,8 @@ class Exporter:
         say(self.debug, LogLevel.INFO, f"exporting {region}: {cause}")
         say(self.debug, LogLevel.DEVINFO, gm.graph)
         export = self._new_export(region, cause)
-        compiled, binding = compile_graph(gm, list(example_inputs), self.options, self.debug, export)
+        assumed = assumed_globals(InstructionTranslator.current_tx().output)
+        compiled, binding = compile_graph(gm, list(example_inputs), self.options, self.debug, export, assumed)
         return compiled, export, binding
 
     def load(self, binding: Binding, region: str, cause: str) -> tuple[Callable[..., Any] | None, Export]:

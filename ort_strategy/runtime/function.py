@@ -13,6 +13,7 @@ from ort_strategy.diagnostics.statistics import active_statistics
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
 from ort_strategy.runtime.arena import Demand
+from ort_strategy.runtime.assumed_globals import Global, check_unchanged, values_of
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses
 from ort_strategy.runtime.input_hooks import InputHooks
@@ -57,6 +58,7 @@ class Runner:
     """The backward plan for when only some of the differentiable results have a gradient."""
     arithmetic: GraphArithmetic
     replay: Replay
+    assumed_globals: Sequence[Global]
     demand: Demand = field(default_factory=Demand)
 
     def run(self, arguments: Sequence[Any]) -> tuple[list[Any], Bindings]:
@@ -105,7 +107,7 @@ class ORTFunction(torch.autograd.Function):
             arguments, ctx.input_hooks = given, InputHooks(given, runner.activations)
         outputs, ctx.bindings = runner.run(arguments)
         ctx.runner, ctx.hooks, ctx.relay, ctx.statistics = runner, hooks, relay, active_statistics.get()
-        ctx.arguments = runner.replay.remember(arguments)
+        ctx.arguments, ctx.globals = runner.replay.remember(arguments), values_of(runner.assumed_globals)
         results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
         ctx.save_for_backward(*runner.saving.prepare(saved))
         ctx.leftovers = None
@@ -131,6 +133,7 @@ class ORTFunction(torch.autograd.Function):
         present = tuple(gradient is not None for gradient in gradients)
         if not any(present):  # A later graph has an edge to this one, which no gradient has taken.
             return _handed_on(ctx, [None] * runner.signature.arguments)
+        check_unchanged(runner.assumed_globals, ctx.globals)
         leftovers: Leftovers | None = ctx.leftovers
         arguments = leftovers.take() if leftovers and leftovers.serve(present) else list(ctx.saved_tensors)
         if torch.is_grad_enabled() or any(x is not None and is_batched(x) for x in gradients):

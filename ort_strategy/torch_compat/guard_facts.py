@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
@@ -87,11 +88,22 @@ def fact(guard: Guard, values: Values, own_readers: Mapping[Any, Reader] = {}) -
     keywords = {name: values[x] if isinstance(x, Source) else x for name, x in given.items()}
     if function not in own_readers and function.__name__ not in _READERS:
         raise UnknownGuard(function.__name__)
+    reader = own_readers.get(function) or _READERS[function.__name__]
+    if not _takes(reader, tuple(keywords)):
+        raise UnknownGuard(f"{function.__name__} with {', '.join(keywords)}")
+    if value is MISSING:
+        return "missing"
     try:
-        if value is MISSING:
-            return "missing"
-        if function in own_readers:
-            return own_readers[function](value, **keywords)
-        return Same(type(value)), _READERS[function.__name__](value, **keywords)
+        found = reader(value, **keywords)
     except (AttributeError, TypeError):
         return "of another type"
+    return found if function in own_readers else (Same(type(value)), found)
+
+
+@functools.cache
+def _takes(reader: Reader, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(reader).bind(None, **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True

@@ -188,3 +188,31 @@ def test_products_in_a_fabric_loop_count_once_for_all_its_models():
     assert report(models).arithmetic.outside == 2 * 2 * 4 * 8 * 400
     assert report(models).arithmetic.on_ort > 0
     first(torch.randn(4, 8)).sum().backward()  # Fabric allows that unless the strategy has a backward of its own.
+
+
+class Projection(torch.autograd.Function):
+    """Its backward cannot be traced."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        gradient = torch.from_numpy(gradient.contiguous().numpy()) if gradient.isfinite().all() else gradient
+        return gradient @ weight, gradient.t() @ x
+
+
+@pytest.mark.parametrize("decorate", [lambda forward: forward, torch.amp.custom_fwd(device_type="cpu")])
+def test_the_backward_of_a_function_that_was_not_captured_counts(decorate):
+    function = type("Decorated", (Projection,), {"forward": staticmethod(decorate(Projection.forward))})
+    model = Net(lambda self, h: function.apply(h, self.weight)[:, :8], weight=nn.Parameter(torch.randn(200, 8)))
+    x = torch.randn(5, 4)
+    expected, model = eager_count(model, x), ORTModule(model)
+    with pytest.warns(ORTWarning, match="runs in torch"):
+        for _ in range(3):
+            step(model, x)
+    found = report(model).arithmetic
+    assert (found.outside, found.total) == (products_left(model, x), expected)

@@ -4,6 +4,7 @@ import collections
 import functools
 import os
 import random
+import sys
 import threading
 import types
 
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from eager_kit import Body, assert_as_eager, error_of, rows, steps
 from torch import nn
 
-from ort_strategy import ORTModule
+from ort_strategy import ORTModule, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::ort_strategy.ORTWarning")
 
@@ -252,6 +253,35 @@ def test_a_setting_that_changes_between_forward_and_backward(place, by):
         loss.backward()
 
     assert_as_eager(lambda: Body(forward, settings={}), script)
+
+
+STRENGTH = 2.0
+
+
+@pytest.mark.parametrize("owner", ["the script", "a library"])
+def test_a_steady_global_ends_no_graph_and_backward_raises_if_it_has_changed(owner, monkeypatch):
+    module, name = sys.modules[__name__], "STRENGTH"
+    read = lambda: STRENGTH  # noqa: E731
+    if owner == "a library":
+        module, name = types.ModuleType("some_library"), "_level"
+        exec(compile("_level = 2.0; read = lambda: _level", "/site-packages/some_library.py", "exec"), vars(module))
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        read = module.read
+
+    def build():
+        return Body(lambda self, x: self.second(Reversal.apply(self.first(x), read)))
+
+    def between_steps(model):
+        monkeypatch.setattr(module, name, 2.0)
+        first = steps(model, 1)
+        monkeypatch.setattr(module, name, 0.5)
+        return first, steps(model, 1)
+
+    assert not assert_as_eager(build, between_steps).graph_breaks
+    loss = ORTModule(build())(rows()).sum()
+    monkeypatch.setattr(module, name, 3.0)
+    with pytest.raises(UnsupportedError, match=f"{name} has changed since forward"):
+        loss.backward()
 
 
 def test_what_forward_puts_on_ctx_ends_no_graph():
