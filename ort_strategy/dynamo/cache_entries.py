@@ -4,24 +4,15 @@ import time
 import types
 from collections.abc import Container, Iterable
 
-from ort_strategy.torch_compat.graph_cache import graphs_in
-from ort_strategy.torch_compat.private import (
-    CacheEntry,
-    CleanupManager,
-    DeletedGuardManagerWrapper,
-)
+from ort_strategy.torch_compat.graph_cache import discard, graphs_in
+from ort_strategy.torch_compat.private import CacheEntry
 
 
 def cached_graphs(
     code: types.CodeType, backend: object, conversions: Container[object] | None = None
 ) -> list[CacheEntry]:
     """The live graphs of `code`, or those that `conversions` made. The most recently used comes first."""
-    return [
-        entry
-        for entry in graphs_in(code, backend)
-        if not isinstance(entry.guard_manager, DeletedGuardManagerWrapper)
-        and (conversions is None or entry.compile_id in conversions)
-    ]
+    return [entry for entry in graphs_in(code, backend) if conversions is None or entry.compile_id in conversions]
 
 
 def wait_for_graph(code: types.CodeType, backend: object, conversion: object) -> None:
@@ -36,7 +27,4 @@ def discard_graphs(
 ) -> None:
     for code in codes:
         for entry in cached_graphs(code, backend, conversions):
-            # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.
-            CleanupManager.instance._remove_id(id(entry.code))
-            assert entry.guard_manager.extra_state is not None
-            entry.guard_manager.extra_state.invalidate(entry, DeletedGuardManagerWrapper("discarded"))
+            discard(entry)

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
 from torch._dynamo.source import GlobalSource, LocalSource
-from torch._dynamo.variables import LazyVariableTracker
+from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
 
 from ort_strategy.torch_compat.private import (
     FrameAction,
@@ -75,3 +75,8 @@ def break_graph(reason: str) -> NoReturn:
 def known(variable: Any) -> Any:
     """What a lazy variable stands for, if Dynamo has looked. Looking would add guards."""
     return variable.unwrap() if issubclass(type(variable), LazyVariableTracker) else variable
+
+
+def is_literal(variable: Any) -> bool:
+    """Whether it is a constant of one of Python's own types. From 2.16 each has a subclass, as have users' types."""
+    return type(variable).__module__ == ConstantVariable.__module__ and issubclass(type(variable), ConstantVariable)

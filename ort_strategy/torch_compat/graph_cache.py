@@ -7,11 +7,14 @@ threads share the setting, so all our models share one scope.
 
 from collections.abc import Callable
 from types import CodeType
+from typing import Any
 
 from torch._C._dynamo import eval_frame as frame_hook
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import eval_frame
+from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.types import CacheEntry
+from torch._dynamo.utils import CleanupManager
 
 from ort_strategy.torch_compat.names import first_of
 
@@ -21,6 +24,8 @@ _numbers = first_of(eval_frame, "_next_isolate_recompiles_id")
 _select = first_of(frame_hook, "set_eval_frame_isolate_recompiles_id")
 # 2.13 and later: the graphs of a code object in one scope.
 _graphs_in = first_of(frame_hook, "_get_cache_entries_for_region")
+# Before 2.16, a guard manager leads to its cache instead.
+_invalidate = first_of(frame_hook, "_invalidate_cache_entry")
 
 HAS_SCOPES = None not in (_numbers, _select, _graphs_in)
 """Without them, a verdict that a code object is never to be converted also holds for `torch.compile`."""
@@ -31,6 +36,17 @@ select_scope: Callable[[int | None], int | None] = _select if HAS_SCOPES else la
 
 
 def graphs_in(code: CodeType, backend: object) -> list[CacheEntry]:
-    """The most recently used comes first."""
+    """The live ones. The most recently used comes first."""
     entries = _graphs_in(code, OUR_SCOPE) if HAS_SCOPES else _debug_get_cache_entry_list(code)
-    return [entry for entry in entries if entry.backend is backend]
+    return [x for x in entries if x.backend is backend and not isinstance(x.guard_manager, DeletedGuardManagerWrapper)]
+
+
+def discard(entry: CacheEntry) -> None:
+    # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.
+    CleanupManager.instance._remove_id(id(entry.code))
+    guards: Any = entry.guard_manager
+    deleted = DeletedGuardManagerWrapper("discarded")
+    if _invalidate:
+        _invalidate(guards, deleted)
+    else:
+        guards.extra_state.invalidate(entry, deleted)

@@ -45,7 +45,6 @@ from torch._guards import Guard, GuardSource, Source
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list as cache_entry_list
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.types import CacheEntry
-from torch._dynamo.utils import CleanupManager
 
 # Tracing the joint graph, and wrapping it in what makes it impure again.
 from torch._dynamo import compiled_autograd

@@ -8,7 +8,7 @@ from typing import Any
 from torch._dynamo import variables
 from torch._dynamo.variables import functions
 
-from ort_strategy.torch_compat.dynamo import known
+from ort_strategy.torch_compat.dynamo import is_literal, known
 from ort_strategy.torch_compat.names import around
 
 Query = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -56,4 +56,4 @@ def _is_constant(variable: Any) -> bool:
     variable = known(variable)
     if issubclass(type(variable), variables.BaseListVariable):
         return all(map(_is_constant, variable.items))
-    return type(variable) is variables.ConstantVariable and variable.value is not None
+    return is_literal(variable) and variable.value is not None

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <thread>
 
@@ -15,6 +16,7 @@ namespace {
 // Each block of the depth is summed from zero, which also keeps long sums accurate.
 constexpr int64_t kMostDepth = 384;
 constexpr int64_t kRowsPerBand = 8 * kTileRows;
+constexpr int64_t kNarrowColumns = 64;
 
 // A block of the right operand: where it starts, and the size of its product with the left one.
 struct Block {
@@ -33,6 +35,7 @@ class Blocks {
     columns_ = even_block(size.columns, panels * kTileColumns, kTileColumns);
   }
 
+  int64_t down() const { return ceil_div(size_.depth, depth_); }
   int64_t count() const { return down() * ceil_div(size_.columns, columns_); }
 
   // None is larger than the first.
@@ -43,8 +46,6 @@ class Blocks {
   }
 
  private:
-  int64_t down() const { return ceil_div(size_.depth, depth_); }
-
   ProductSize size_;
   int64_t depth_, columns_;
 };
@@ -93,14 +94,19 @@ bool finish_if_empty(ProductSize size, Result result) {
   return true;
 }
 
+// Whether tiles can read the left operand as it lies. The columns of a narrow transposed one share cache lines.
+bool is_read_in_place(Matrix a) { return !a.columns.picks && a.columns.stride <= 2 * kLanes; }
+bool is_read_in_place(HalfMatrix a) { return a.columns.contiguous(); }
+
 // A part of a product, worked off one band of rows and one block at a time. It is meant for one thread, but another
 // that has run out of work may join in: cores that are shared or wake late seldom finish together.
 template <class Operand>
 class Part {
   static constexpr bool kPairs = std::is_same_v<Operand, HalfMatrix>;
-  static constexpr int64_t kPerStep = kPairs ? 2 : 1;
 
  public:
+  static constexpr int64_t kPerStep = kPairs ? 2 : 1;
+
   Part(ProductSize size, Operand a, Operand b, Result result)
       : a_(a),
         b_(b),
@@ -145,9 +151,9 @@ class Part {
     return {b_.from(block.first_depth, block.first_column), block.size.depth, block.size.columns};
   }
 
-  // Contiguous rows of `a` are taken a strip at a time. Others are packed into `panels`, the whole band at once.
+  // Rows of `a` that are read in place are taken a strip at a time. Others are packed into `panels`, the whole band at once.
   void multiply_band(int64_t top, const Block& block, float* panels, const PackedMatrix& b, Lookahead& next_b) const {
-    const bool packs = !a_.columns.contiguous();
+    const bool packs = !is_read_in_place(a_);
     const int64_t depth = block.size.depth, steps = ceil_div(depth, kPerStep), stride = panel_stride(steps);
     const int64_t at_once = packs ? kRowsPerBand : kTileRows;
     const Result target = part_for(block, result_);
@@ -155,7 +161,9 @@ class Part {
       const Operand rows = a_.from(first, block.first_depth);
       const int64_t count = std::min(at_once, block.size.rows - first);
       const int64_t following = std::min(at_once, block.size.rows - first - count);
-      Lookahead next_a = following > 0 ? Lookahead(rows.from(count, 0), following, depth) : Lookahead();
+      // The hardware follows rows that lie close together.
+      const bool fetches = following > 0 && std::max(a_.rows.stride, a_.columns.stride) > kNarrowColumns;
+      Lookahead next_a = fetches ? Lookahead(rows.from(count, 0), following, depth) : Lookahead();
       if (packs) pack_narrow_panels(rows.transposed(), depth, count, panels, stride);
       for (int64_t row = 0; row < count; row += kTileRows) {
         const Matrix strip =
@@ -201,13 +209,43 @@ ProductSize choose_part_size(ProductSize size, int64_t threads, bool packs_a) {
   return best;
 }
 
+// For a result too small to share out, such as the gradient of a narrow layer's weight. The blocks of the depth are
+// multiplied side by side, and then added up in the usual order.
+template <class Operand>
+void by_depth(Threads threads, const Blocks& blocks, Operand a, Operand b, Result result) {
+  const int64_t rows = blocks[0].size.rows, columns = blocks[0].size.columns, count = rows * columns;
+  const Scratch<float> sums(blocks.count() * count);
+  threads.parallel_for(blocks.count(), blocks[0].size.work(), [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const Block block = blocks[index];
+      const Result own{sums.data() + index * count, {columns}};
+      Part(block.size, a.from(0, block.first_depth), b.from(block.first_depth, 0), own).work();
+    }
+  });
+  for (int64_t index = 0; index < blocks.count(); ++index, result = result.accumulating()) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const float *sum = sums.data() + index * count + row * columns, *addend = result.addend_row(row);
+      if (addend) {
+        std::transform(sum, sum + columns, addend, result.row(row), std::plus());
+      } else {
+        std::copy_n(sum, columns, result.row(row));
+      }
+    }
+  }
+}
+
 template <class Operand>
 void in_parts(Threads threads, ProductSize size, Operand a, Operand b, Result result) {
   if (finish_if_empty(size, result)) return;
   threads = threads.for_work(size.work());
   if (threads.count() == 1) return Part(size, a, b, result).work();
 
-  const ProductSize most = choose_part_size(size, threads.count(), !a.columns.contiguous());
+  const Blocks blocks(size, Part<Operand>::kPerStep);
+  const int64_t bands = ceil_div(size.rows, kRowsPerBand);
+  if (size.columns <= kNarrowColumns && blocks.count() == blocks.down() && bands <= threads.count() && blocks.down() >= 4 * bands)
+    return by_depth(threads, blocks, a, b, result);
+
+  const ProductSize most = choose_part_size(size, threads.count(), !is_read_in_place(a));
   std::deque<Part<Operand>> parts;
   for (int64_t row = 0; row < size.rows; row += most.rows) {
     for (int64_t column = 0; column < size.columns; column += most.columns) {

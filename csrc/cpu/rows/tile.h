@@ -84,6 +84,10 @@ template <int kArity, typename Function, typename... Typed>
     map_tiles<kArity>(function, operands, result, size, typed..., detail::TypedTile<false>{next});
   } else {
     if ((typed.is_flat(size.columns) && ...)) size = {1, size.count()};
+    if (size.columns == kLanes) {  // The branches of a row's loops would cost more than its one vector.
+      for (int64_t row = 0; row < size.rows; ++row) store(result + row * kLanes, function(typed.reader(row).at(0)...));
+      return;
+    }
     for (int64_t row = 0; row < size.rows; ++row)
       detail::map_row(function, result + row * size.columns, size.columns, typed.reader(row)...);
   }

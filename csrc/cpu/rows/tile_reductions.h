@@ -11,6 +11,7 @@ namespace ort_strategy {
 
 inline double sum_of(const float* row, int64_t columns) {
   constexpr int64_t kStep = 4 * kLanes, kBlock = 16 * kStep;
+  if (columns <= kLanes) return horizontal_sum(load_partial(row, columns));
   double total = 0;
   for (int64_t begin = 0; begin < columns; begin += kBlock) {
     const int64_t end = std::min(begin + kBlock, columns);

@@ -13,6 +13,7 @@ _PATCHES = (
     fixes.functions_allowed_in_config,
     fixes.functions_may_return_none,
     fixes.lstms_of_any_length,
+    fixes.no_advice_on_dynamos_settings,
     fixes.traces_released,
     fixes.triton_kernels_between_graphs,
     fixes.tuples_keep_their_items,

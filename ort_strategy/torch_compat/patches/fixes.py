@@ -147,3 +147,11 @@ def traces_released() -> Iterator[None]:
     finally:
         while made:
             made.pop().tracked_fakes = None
+
+
+@optional
+def no_advice_on_dynamos_settings() -> Patch:
+    """It would print a traceback at the first `item()`. The report names that graph break, with a cure that works."""
+    from torch._dynamo.variables import TensorVariable
+
+    return patch.object(TensorVariable, "_warn_capture_scalar_outputs", staticmethod(lambda: None))

@@ -1,6 +1,7 @@
 """Python that would mean something else once Dynamo had traced it. Most of it ends the graph, and so runs as it is."""
 
 import contextlib
+import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -61,6 +62,8 @@ def deques_keep_their_bound() -> Patch:
 
 def missing_keys_guarded() -> Patch:
     """Dynamo takes a `KeyError` for certain, so it would miss a key that is added later, as to `os.environ`."""
+    if "key_present" in inspect.signature(variables.ConstDictVariable.install_dict_contains_guard).parameters:
+        return contextlib.nullcontext()  # From 2.16, it guards that itself.
 
     def look_up(original: Callable[..., Any], table: Any, tx: Any, key: Any) -> Any:
         if table.source and key not in table:

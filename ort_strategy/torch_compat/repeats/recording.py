@@ -15,7 +15,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, MutationType, Val
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Source
 
-from ort_strategy.torch_compat.dynamo import known
+from ort_strategy.torch_compat.dynamo import is_literal, known
 from ort_strategy.torch_compat.guard_facts import Same, constant
 from ort_strategy.torch_compat.modes import computing_mode
 from ort_strategy.torch_compat.names import around
@@ -63,7 +63,7 @@ class Change:
         if self.before is None or self.attribute is None:
             return False
         before, now = known(self.before), known(effects.store_attr_mutations[self.variable][self.attribute])
-        are_constants = type(before) is type(now) is variables.ConstantVariable
+        are_constants = is_literal(before) and is_literal(now)
         return constant(before.value) == constant(now.value) if are_constants else before is now
 
 
@@ -88,7 +88,7 @@ class Call:
                 leaves.append(item)
                 first = next(i for i, leaf in enumerate(leaves) if leaf.as_proxy().node is item.as_proxy().node)
                 return first, item.python_type(), kind_of(item.as_proxy().node)
-            if kind is variables.ConstantVariable:
+            if is_literal(item):
                 return constant(item.value)
             if kind in SEQUENCES and item.source is None:
                 return kind, *map(outline, item.items)

@@ -14,7 +14,7 @@ from torch._dynamo.variables.builder import VariableBuilder, handle_traced_outpu
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ort_strategy.torch_compat.dynamo import known
+from ort_strategy.torch_compat.dynamo import is_literal, known
 from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact
 from ort_strategy.torch_compat.repeats.recording import (
     SEQUENCES,
@@ -212,7 +212,7 @@ def _tensors(result: Any) -> list[Any]:
     kind = type(result := result.realize())
     if kind in SEQUENCES and result.source is None:
         return [x for item in result.items for x in _tensors(item)]
-    require(kind in (variables.TensorVariable, variables.ConstantVariable), f"it returns a {kind.__name__}")
+    require(kind is variables.TensorVariable or is_literal(result), f"it returns a {kind.__name__}")
     return [result] if kind is variables.TensorVariable else []
 
 
@@ -221,4 +221,6 @@ def _copy(result: Any, replace_tensor: Callable[[Any], Any]) -> Any:
     if kind in SEQUENCES:
         items = [_copy(item, replace_tensor) for item in result.items]
         return kind(items, mutation_type=None if result.mutation_type is None else ValueMutationNew())
-    return replace_tensor(result) if kind is variables.TensorVariable else kind.create(result.value)
+    return (
+        replace_tensor(result) if kind is variables.TensorVariable else variables.ConstantVariable.create(result.value)
+    )

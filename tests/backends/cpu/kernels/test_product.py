@@ -148,3 +148,15 @@ def test_the_zeros_of_a_sparse_operand_still_turn_infinities_into_nan(library, v
 def test_bad_operands_are_refused(library, arguments, message):
     with pytest.raises(Exception, match=message):
         product(library, **{"a": torch.ones(2, 3), "b": torch.ones(3, 2), **arguments})
+
+
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize(("height", "width"), [(4, 16), (17, 3), (70, 64)])
+def test_a_small_result_is_shared_out_by_depth_with_the_same_bits(library, left, height, width):
+    a, b, addend = LAYOUTS[left](height, 4001), torch.randn(4001, width), torch.randn(height, width)
+    rows, depths = torch.rand(height) < 0.9, torch.rand(4001) < 0.9
+    expected = (a * rows[:, None] * depths).double() @ b.double()
+    for start in (None, addend):
+        alone, shared = (product(library, a, b, start, rows, depths, threads=threads) for threads in (1, 3))
+        assert torch.equal(alone, shared)
+        assert_matches(shared, expected if start is None else expected + start)
