@@ -1,4 +1,7 @@
-"""Training libraries with their defaults, each with the one line changed. They are in the extra `stacks`."""
+"""Training libraries with their defaults, each with the one line changed. They are in the extra `stacks`.
+
+litgpt is not, since it would hold the others back. Install it with `pip install --no-deps litgpt`.
+"""
 
 import functools
 import itertools
@@ -6,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import lightning
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -27,14 +31,14 @@ def _trainer_settings(on_ort: bool) -> dict[str, Any]:
 def _trl(
     kind: str, on_ort: bool, rows: list[dict[str, str]], extras: dict[str, Any] | None = None, **settings: Any
 ) -> Training:
-    """The first four layers of a pretrained model, with LoRA. TRL's default of bfloat16 is off, as a CPU needs."""
+    """The first four layers of a pretrained model, with LoRA. TRL's default of bfloat16 is off unless asked for."""
     import datasets
     import peft
     import transformers
     import trl
 
     model = transformers.AutoModelForCausalLM.from_pretrained(_LANGUAGE_MODEL, num_hidden_layers=4, dtype=torch.float32)
-    arguments = getattr(trl, f"{kind}Config")(**_trainer_settings(on_ort), bf16=False, **settings)
+    arguments = getattr(trl, f"{kind}Config")(**_trainer_settings(on_ort), **{"bf16": False} | settings)
     trainer = getattr(trl, f"{kind}Trainer")(
         model,
         args=arguments,
@@ -57,6 +61,10 @@ def trl_sft(on_ort: bool) -> Training:
     return _trl("SFT", on_ort, [{"text": text} for text in _paragraphs()])
 
 
+def trl_sft_bfloat16(on_ort: bool) -> Training:
+    return _trl("SFT", on_ort, [{"text": text} for text in _paragraphs()], bf16=True)
+
+
 def trl_dpo(on_ort: bool) -> Training:
     texts = _paragraphs()
     rows = [{"prompt": a[:40], "chosen": a[40:], "rejected": b[40:]} for a, b in itertools.pairwise(texts)]
@@ -71,8 +79,12 @@ def trl_grpo(on_ort: bool) -> Training:
     return _trl("GRPO", on_ort, rows, {"reward_funcs": shorter}, max_completion_length=16)
 
 
+def _lightning_trainer(on_ort: bool) -> Any:
+    quiet: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return lightning.Trainer(accelerator="cpu", strategy="ort" if on_ort else "auto", max_steps=STEPS, **quiet)
+
+
 def _forecaster(name: str, on_ort: bool) -> Training:
-    import lightning
     import pytorch_forecasting as forecasting
     from pytorch_forecasting.data.examples import generate_ar_data
 
@@ -86,9 +98,7 @@ def _forecaster(name: str, on_ort: bool) -> Training:
         max_prediction_length=20,
     )
     model = getattr(forecasting, name).from_dataset(series)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cpu", strategy="ort" if on_ort else "auto", max_steps=STEPS, **quiet)
-    return model, lambda: trainer.fit(model, series.to_dataloader(train=True, batch_size=128))
+    return model, lambda: _lightning_trainer(on_ort).fit(model, series.to_dataloader(train=True, batch_size=128))
 
 
 def _loop(model: nn.Module, on_ort: bool, loss_of: Callable[[Any], Any]) -> Training:
@@ -117,6 +127,50 @@ def monai_unet(on_ort: bool) -> Training:
     images, masks = monai.data.MetaTensor(torch.randn(4, 1, 96, 96)), torch.rand(4, 1, 96, 96).round()
     model, dice = monai.networks.nets.UNet(2, 1, 1, (16, 32, 64), (2, 2), num_res_units=2), monai.losses.DiceLoss()
     return _loop(model, on_ort, lambda model: dice(model(images).sigmoid(), masks))
+
+
+def monai_lightning(on_ort: bool) -> Training:
+    """A loader collates images and labels, both `MetaTensor`s, and the loss is part of the step."""
+    import monai
+
+    class Segmenter(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = monai.networks.nets.UNet(3, 1, 2, (16, 32, 64), (2, 2), num_res_units=2, norm="batch")
+            self.dice = monai.losses.DiceLoss(to_onehot_y=True, softmax=True)
+
+        def training_step(self, batch: dict[str, Any]) -> Any:
+            return self.dice(self.net(batch["image"]), batch["label"])
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.Adam(self.parameters())
+
+    def case() -> dict[str, Any]:
+        volumes = {"image": torch.randn(1, 48, 48, 48), "label": torch.rand(1, 48, 48, 48).round()}
+        return {name: monai.data.MetaTensor(x, meta={"kind": name}) for name, x in volumes.items()}
+
+    model, loader = Segmenter(), monai.data.DataLoader([case() for _ in range(2 * STEPS)], batch_size=2)
+    return model, lambda: _lightning_trainer(on_ort).fit(model, loader)
+
+
+def litgpt(on_ort: bool) -> Training:
+    """The loop of its fine-tuning scripts, on a small Llama."""
+    import litgpt
+
+    fabric = lightning.Fabric(accelerator="cpu", strategy="ort" if on_ort else "auto")
+    model = litgpt.GPT(litgpt.Config.from_name("micro-llama-300M", n_layer=4, n_embd=512, intermediate_size=1408))
+    prepared, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+
+    def train() -> None:
+        for _ in range(STEPS):
+            tokens = torch.randint(32_000, (4, int(torch.randint(96, 160, ()))))
+            logits = prepared(tokens, lm_head_chunk_size=128)
+            logits[-1] = logits[-1][..., :-1, :]
+            fabric.backward(litgpt.utils.chunked_cross_entropy(logits, tokens[..., 1:]))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return model, train
 
 
 def mixtral(on_ort: bool) -> Training:
@@ -179,6 +233,7 @@ def whisper(on_ort: bool) -> Training:
 
 STACKS: dict[str, Callable[[bool], Training]] = {
     "TRL, SFT": trl_sft,
+    "TRL, SFT in bfloat16": trl_sft_bfloat16,
     "TRL, DPO": trl_dpo,
     "TRL, GRPO": trl_grpo,
     **{
@@ -187,10 +242,12 @@ STACKS: dict[str, Callable[[bool], Training]] = {
     },
     "torch_geometric, GraphSAGE": geometric_sage,
     "MONAI, UNet": monai_unet,
+    "MONAI, 3-D UNet under Lightning": monai_lightning,
     "transformers, Mixtral": mixtral,
     "transformers, Whisper": whisper,
     "torchvision, RetinaNet": retinanet,
     "sentence-transformers": sentence_transformers,
     "diffusers, UNet": diffusers_unet,
+    "litgpt": litgpt,
 }
 """Each is told whether to use ONNX Runtime."""

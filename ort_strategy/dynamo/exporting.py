@@ -65,7 +65,7 @@ class Exporter:
                 record_fallbacks([Fallback("the whole graph", reason, export.region)], self.options, export)
             export.ort_nodes, export.torch_nodes = 0, export.ort_nodes + export.torch_nodes
 
-        return SubclassGraph(compiled, as_in_eager(gm), refuse)
+        return SubclassGraph(gm.graph, compiled, as_in_eager(gm), refuse)
 
     def leave_in_torch(self, gm: fx.GraphModule) -> Callable[..., Any]:
         adjust_guards(self.options.skip_check)

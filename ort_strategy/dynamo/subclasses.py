@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ort_strategy.diagnostics.arithmetic import not_sampled
 from ort_strategy.diagnostics.history import nodes_under
@@ -29,30 +29,32 @@ def is_subclass(x: object) -> bool:
 class SubclassGraph:
     """A graph that takes tensors of such a subclass. `refuse` is told why it runs in torch, if it must."""
 
-    def __init__(self, compiled: Function, in_torch: Function, refuse: Callable[[str], None]) -> None:
+    def __init__(self, graph: fx.Graph, compiled: Function, in_torch: Function, refuse: Callable[[str], None]) -> None:
         self._compiled, self._in_torch, self._refuse = compiled, in_torch, refuse
+        self._origins = _origins(graph)
         self._run: Function = self._first_call
 
     def __call__(self, *arguments: Any) -> Any:
         return self._run(*arguments)
 
     def _first_call(self, *arguments: Any) -> Any:
-        position, *others = [index for index, x in enumerate(arguments) if is_subclass(x)]
-        name = type(arguments[position]).__name__
-        if others:
-            return self._in_torch_from_now(f"it takes more than one {name}", arguments)
+        positions = [index for index, x in enumerate(arguments) if is_subclass(x)]
         with not_sampled():
             expected, plain = (_trial(self._in_torch, arguments, keeps_class) for keeps_class in (True, False))
-            is_labelled = [is_subclass(x) for x in expected]
-            actual = _labelled(plain, is_labelled, _copy(arguments[position], keeps_class=True))
+            sources = [
+                [position for position in origins if position in positions] if is_subclass(x) else []
+                for x, origins in zip(expected, self._origins, strict=True)
+            ]
+            actual = _labelled(plain, sources, {i: _copy(arguments[i], keeps_class=True) for i in positions})
             if not all(map(_is_same, actual, expected)):
+                name = type(arguments[positions[0]]).__name__
                 return self._in_torch_from_now(f"{name} does more than hand its metadata on", arguments)
 
         def run(*arguments: Any) -> Any:
-            x = arguments[position]
-            return _labelled(
-                self._compiled(*arguments[:position], _plain(x), *arguments[position + 1 :]), is_labelled, x
-            )
+            given = list(arguments)
+            for position in positions:
+                given[position] = _plain(given[position])
+            return _labelled(self._compiled(*given), sources, arguments)
 
         self._run = run
         return run(*arguments)
@@ -63,14 +65,26 @@ class SubclassGraph:
         return self._run(*arguments)
 
 
-def _labelled(results: Sequence[Any], is_labelled: Sequence[bool], source: Tensor) -> tuple[Any, ...]:
-    def label(result: Tensor) -> Tensor:
-        def graph(_: Tensor) -> Tensor:
+def _origins(graph: fx.Graph) -> list[list[int]]:
+    """The positions of the inputs that each result comes from, leftmost operands first. A size hands nothing on."""
+    origins = {node: [position] for position, node in enumerate(graph.find_nodes(op="placeholder"))}
+    for node in graph.nodes:
+        if node not in origins:
+            has_tensors = any(isinstance(x, Tensor) for x in pytree.tree_leaves(node.meta.get("example_value")))
+            operands = node.all_input_nodes if has_tensors else []
+            origins[node] = list(dict.fromkeys(position for x in operands for position in origins[x]))
+    return [origins.get(result, []) for result in graph.output_node().args[0]]  # type: ignore[union-attr]
+
+
+def _labelled(results: Sequence[Any], sources: Sequence[Sequence[int]], arguments: Any) -> tuple[Any, ...]:
+    def label(result: Tensor, *operands: Tensor) -> Tensor:
+        def graph(*_: Tensor) -> Tensor:
             return result
 
-        return type(source).__torch_function__(graph, (type(source),), (source,), {})
+        return type(operands[0]).__torch_function__(graph, tuple(dict.fromkeys(map(type, operands))), operands, {})
 
-    return tuple(label(x) if wanted else x for x, wanted in zip(results, is_labelled, strict=True))
+    pairs = zip(results, sources, strict=True)
+    return tuple(label(x, *(arguments[i] for i in positions)) if positions else x for x, positions in pairs)
 
 
 def _plain(x: Tensor) -> Tensor:

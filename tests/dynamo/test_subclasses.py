@@ -73,6 +73,28 @@ def test_a_result_that_does_not_come_from_it_stays_plain():
     assert pair.report.ort_calls == 2
 
 
+class Merging(Scan):
+    @classmethod
+    def __torch_function__(cls, function, kinds, args=(), kwargs=None):
+        result = super().__torch_function__(function, kinds, args, kwargs)
+        if isinstance(result, Scan):
+            result.notes = {key: value for x in args[::-1] if isinstance(x, Scan) for key, value in x.meta.items()}
+        return result
+
+
+@pytest.mark.parametrize("kind", [Scan, Merging])
+def test_each_result_gets_the_metadata_of_the_inputs_that_it_comes_from(kind):
+    class Supervised(Net):
+        def forward(self, image, label):
+            y, target = super().forward(image), label[:, :3].sin() / image.shape[0]
+            return y, target, (y - target).square(), target * y
+
+    pair = Pair(Supervised(), strict=True)
+    assert_as_eager(pair, scan(kind=kind, name="same"), scan(kind=kind, name="same"))
+    assert_as_eager(pair, scan(kind=kind, name="image", spacing=2), scan(kind=kind, name="label", classes=3))
+    assert (pair.report.exports, pair.report.ort_calls) == (1, 4)
+
+
 def test_the_trial_leaves_the_random_numbers_alone():
     pair, x, results = Pair(Net(lambda self, h: F.dropout(h)), torch_rng=True, strict=True), scan(), []
     for model in (pair.ort, pair.eager):

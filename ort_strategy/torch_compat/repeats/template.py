@@ -221,6 +221,4 @@ def _copy(result: Any, replace_tensor: Callable[[Any], Any]) -> Any:
     if kind in SEQUENCES:
         items = [_copy(item, replace_tensor) for item in result.items]
         return kind(items, mutation_type=None if result.mutation_type is None else ValueMutationNew())
-    return (
-        replace_tensor(result) if kind is variables.TensorVariable else variables.ConstantVariable.create(result.value)
-    )
+    return variables.ConstantVariable.create(result.value) if is_literal(result) else replace_tensor(result)
