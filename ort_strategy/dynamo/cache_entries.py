@@ -25,6 +25,4 @@ def wait_for_graph(code: types.CodeType, backend: object, conversion: object) ->
 def discard_graphs(
     codes: Iterable[types.CodeType], backend: object, conversions: Container[object] | None = None
 ) -> None:
-    for code in codes:
-        for entry in cached_graphs(code, backend, conversions):
-            discard(entry)
+    discard([entry for code in codes for entry in cached_graphs(code, backend, conversions)])

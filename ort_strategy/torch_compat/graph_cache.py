@@ -5,14 +5,16 @@ numbered scopes, by what it calls an `isolate_recompiles_id`, each with its own 
 threads share the setting, so all our models share one scope.
 """
 
-from collections.abc import Callable
+import functools
+import weakref
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
 from torch._C._dynamo import eval_frame as frame_hook
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import eval_frame
-from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.guards import CheckFunctionManager, DeletedGuardManagerWrapper
 from torch._dynamo.types import CacheEntry
 from torch._dynamo.utils import CleanupManager
 
@@ -41,12 +43,25 @@ def graphs_in(code: CodeType, backend: object) -> list[CacheEntry]:
     return [x for x in entries if x.backend is backend and not isinstance(x.guard_manager, DeletedGuardManagerWrapper)]
 
 
-def discard(entry: CacheEntry) -> None:
-    # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.
-    CleanupManager.instance._remove_id(id(entry.code))
-    guards: Any = entry.guard_manager
-    deleted = DeletedGuardManagerWrapper("discarded")
-    if _invalidate:
-        _invalidate(guards, deleted)
-    else:
-        guards.extra_state.invalidate(entry, deleted)
+def discard(entries: Sequence[CacheEntry]) -> None:
+    managers = [entry.guard_manager for entry in entries]
+    for entry in entries:
+        # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.
+        CleanupManager.instance._remove_id(id(entry.code))
+        guards: Any = entry.guard_manager
+        deleted = DeletedGuardManagerWrapper("discarded")
+        if _invalidate:
+            _invalidate(guards, deleted)
+        else:
+            guards.extra_state.invalidate(entry, deleted)
+    _stop_watching(managers)
+
+
+def _stop_watching(discarded: Sequence[object]) -> None:
+    """Dynamo waits for the death of each object that a guard names, such as a class, and holds the guards till then."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        callback = (finalizer.peek() or (None, None))[1]
+        owner = getattr(callback.func, "__self__", None) if type(callback) is functools.partial else None
+        guards = getattr(owner, "guard_manager", None) if type(owner) is CheckFunctionManager else None
+        if isinstance(guards, DeletedGuardManagerWrapper) or guards in discarded:
+            finalizer.detach()

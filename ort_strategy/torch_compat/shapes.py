@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ort_strategy.torch_compat.names import first_of
@@ -49,6 +50,7 @@ def layout_expressions(x: torch.Tensor) -> tuple[Any, ...]:
 
 def forget_finished_traces() -> None:
     """Some methods remember their last few hundred calls, and with them the traces that those belonged to."""
+    FakeTensorMode.cache.clear()  # It has an entry for each operator and shape that was ever traced.
     for member in vars(ShapeEnv).values():
         if hasattr(member, "cache_clear"):
             member.cache_clear()

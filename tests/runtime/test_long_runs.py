@@ -160,10 +160,7 @@ def test_a_sweep_of_models_ends_with_the_threads_and_memory_of_one():
 
     (*counts, memory), (*later_counts, later_memory) = after([500, 501]), after(range(502, 552))
     assert later_counts == counts
-    if (growth := later_memory - memory) >= 15:
-        pytest.xfail(
-            f"{growth:.0f} MB stay behind, in part Dynamo's guards and the types of the tensors that it has traced"
-        )
+    assert later_memory - memory < 15
 
 
 @pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")

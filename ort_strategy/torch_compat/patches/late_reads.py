@@ -57,7 +57,7 @@ def _step(original: Callable[..., bool], tx: Any) -> bool:
 def _module_if_steady(name: str, tx: Any) -> str | None:
     """A schedule would neither be named in capitals, nor be the state of an installed library."""
     module = tx.f_globals.get("__name__")
-    can_be_checked = getattr(sys.modules.get(module), "__dict__", None) is tx.f_globals and name in tx.f_globals
+    can_be_checked = name in tx.f_globals and getattr(sys.modules.get(module), "__dict__", None) is tx.f_globals
     return module if can_be_checked and (name.isupper() or "-packages" in tx.f_code.co_filename) else None
 
 
