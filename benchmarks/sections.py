@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks import jobs, operators, page, stack_race, stacks, whole_steps
+from benchmarks import graph_sizes, jobs, operators, page, stack_race, stacks, whole_steps
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, REGIONAL_INDUCTOR, Contender
 from benchmarks.full_size import FULL_SIZE
@@ -111,6 +111,13 @@ def depth() -> Parts:
     return {"depth": _table(["layers of `bert`", *header], rows) + f"\n\n{page.machine()}"}
 
 
+def graph_size() -> Parts:
+    times = {name: graph_sizes.export_seconds(name) for name in graph_sizes.GRAPHS}
+    rows = [[name, _seconds(few), _seconds(many), f"{many / few:.1f}"] for name, (few, many) in times.items()]
+    header = ["graph", graph_sizes.USUAL, graph_sizes.TENFOLD, "ratio"]
+    return {"graph size": _table(list(map(str, header)), rows) + f"\n\n{page.machine()}"}
+
+
 def step_memory(names: Iterable[str] = FULL_SIZE) -> Parts:
     peaks = {name: [whole_steps.peak_bytes(name, each) for each in (EAGER, ORT)] for name in names}
     ratios = {name: ours / eagers for name, (eagers, ours) in peaks.items()}
@@ -166,6 +173,7 @@ SECTIONS = {
         others,
         sizes,
         depth,
+        graph_size,
         step_memory,
         budget,
         whole_jobs,

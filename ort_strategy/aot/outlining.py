@@ -13,7 +13,9 @@ from torch import fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.torch_compat.aot import module_like
+from ort_strategy.torch_compat.dynamo import inputs_of
 from ort_strategy.torch_compat.private import tag_activation_checkpoint
+from ort_strategy.torch_compat.shapes import expression_of
 
 _LEAST_NODES_SPARED = 32  # A trace of its own has a fixed cost.
 
@@ -28,8 +30,7 @@ class Segment:
 
     @functools.cached_property
     def inputs(self) -> list[fx.Node]:
-        own = set(self.nodes)
-        return list(dict.fromkeys(x for node in self.nodes for x in node.all_input_nodes if x not in own))
+        return inputs_of(self.nodes)
 
     @functools.cached_property
     def outputs(self) -> list[fx.Node]:
@@ -132,7 +133,7 @@ def _size(module: fx.GraphModule, segment: Segment) -> int:
 
 
 class _Describer:
-    """Segments with equal descriptions do the same with their inputs."""
+    """Segments with equal descriptions do the same with inputs of the same shapes."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
@@ -140,7 +141,9 @@ class _Describer:
 
     def __call__(self, segment: Segment) -> Hashable:
         outputs = tuple(map(segment.nodes.index, segment.outputs))
-        return self._nodes(self._module, segment.inputs, segment.nodes), outputs
+        examples = (x.meta.get("example_value") for x in segment.inputs)
+        shapes = tuple(tuple(map(expression_of, getattr(x, "shape", ()))) for x in examples)
+        return self._nodes(self._module, segment.inputs, segment.nodes), shapes, outputs
 
     def _nodes(self, owner: fx.GraphModule, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node]) -> Hashable:
         positions: dict[fx.Node, Any] = {x: _Position(i) for i, x in enumerate((*inputs, *nodes))}

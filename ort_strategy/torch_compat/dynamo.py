@@ -1,10 +1,11 @@
 """Dynamo's view of frames and functions."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
+from torch import fx
 from torch._dynamo.source import GlobalSource, LocalSource
 from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
 
@@ -18,6 +19,12 @@ from ort_strategy.torch_compat.private import (
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
+    """What they read from the rest of their graph, in the order of first use."""
+    own = set(nodes)
+    return list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in own))
 
 
 def source_value(output: OutputGraph, source: Source) -> Any:

@@ -99,6 +99,15 @@ def test_like_blocks_are_traced_once(case, counts):
     assert counts == {"copied": DEPTH - 2, "differentiated": 2}
 
 
+def test_blocks_of_different_widths_get_no_trace_of_their_own(counts):
+    def widen(model):
+        for width, block in enumerate(model.blocks, start=8):
+            block.up, block.down = nn.Linear(5, width), nn.Linear(width, 5)
+
+    assert assert_as_eager(lambda: Stack(change=widen), lambda model: steps(model, 2)).exports == 1
+    assert counts == {"differentiated": 1}
+
+
 def last(**attributes):
     return lambda model: [setattr(model.blocks[-1], name, value) for name, value in attributes.items()]
 

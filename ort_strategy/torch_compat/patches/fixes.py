@@ -146,7 +146,9 @@ def traces_released() -> Iterator[None]:
             yield
     finally:
         while made:
-            made.pop().tracked_fakes = None
+            shapes = made.pop()
+            shapes.tracked_fakes = None
+            shapes.fake_tensor_cache.clear()
 
 
 @optional

@@ -14,7 +14,7 @@ from torch._dynamo.variables.builder import VariableBuilder, handle_traced_outpu
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ort_strategy.torch_compat.dynamo import is_literal, known
+from ort_strategy.torch_compat.dynamo import inputs_of, is_literal, known
 from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact
 from ort_strategy.torch_compat.repeats.recording import (
     SEQUENCES,
@@ -65,7 +65,7 @@ class Template:
         built = [(source, value, known(x)) for source, value, x in self._recording.built if own.moves(source)]
         require(not any(type(x) is variables.SymNodeVariable for *_, x in built), "a number of its own varies")
         # Dynamo knew these under another name, and does not always guard on that.
-        self._shared = {source: value for source, value, x in built if x.source and not own.moves(x.source)}
+        self._shared = {source for source, _, x in built if x.source and not own.moves(x.source)}
         read = (*(guard.originating_source for guard in guards), *(source for source, *_ in built))
         self._sources = list({link: None for source in read for link in chain(source) if own.moves(link)})
         own_tensors = (x for x in self._output.input_source_to_var.items() if own.moves(x[0]))
@@ -83,9 +83,9 @@ class Template:
         for source, node in self._tensors.items():
             counterpart = self._output.input_source_to_var.get(to_earlier[source])
             expected[node] = counterpart and counterpart.as_proxy().node
-        self._inputs = _inputs(self._recording)
+        self._inputs = inputs_of(self._recording.nodes)
         predicted = [expected.get(node, node) for node in self._inputs]
-        require(predicted == _inputs(earlier), "it reads other tensors than the last block")
+        require(predicted == inputs_of(earlier.nodes), "it reads other tensors than the last block")
 
     def _check_results(self) -> None:
         own, attributes = set(self._recording.nodes), self._output.side_effects.store_attr_mutations
@@ -185,11 +185,6 @@ class Template:
 
 def _work(node: fx.Node) -> tuple[Any, ...]:
     return node.op, node.op == "get_attr" or node.target, repr(fx.map_arg((node.args, node.kwargs), lambda _: None))
-
-
-def _inputs(recording: Recording) -> list[fx.Node]:
-    own = set(recording.nodes)
-    return list(dict.fromkeys(x for node in recording.nodes for x in node.all_input_nodes if x not in own))
 
 
 def _attribute_names(item: Any) -> set[str]:
