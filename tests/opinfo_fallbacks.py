@@ -72,7 +72,8 @@ ON_PURPOSE = _names(
         "it addresses torch's storage": "as_strided as_strided_copy as_strided_scatter",
         "it draws from torch's generator, checks a condition": """
             _assert_async _linalg_check_errors bernoulli cauchy exponential geometric log_normal multinomial normal
-            normal_functional rand randint randint_like randn randn_like rrelu_with_noise_functional uniform""",
+            normal_functional rand rand_like randint randint_like randn randn_like rrelu_with_noise_functional
+            uniform""",
         "it gives a size or a number that depends on the data": """
             _local_scalar_dense _unique _unique2 bincount index masked_select nonzero repeat_interleave select slice
             unique_consecutive unique_dim""",

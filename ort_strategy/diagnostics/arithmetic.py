@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -179,6 +179,18 @@ def in_graph() -> contextlib.AbstractContextManager[Any]:
 
 def in_call(name: str) -> contextlib.AbstractContextManager[Any]:
     return torch.profiler.record_function(_CALL + name)
+
+
+def shown_in_samples(op: Any) -> Callable[..., Any]:
+    """From 2.15, the profiler does not see the call of an operator that is written in Python."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if active_sample.get() is None:
+            return op(*args, **kwargs)
+        with torch.profiler.record_function(op.name().partition(".")[0]):
+            return op(*args, **kwargs)
+
+    return op if getattr(op, "namespace", "aten") == "aten" else call
 
 
 def on_purpose() -> contextlib.AbstractContextManager[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from ort_strategy.diagnostics.arithmetic import shown_in_samples
 from ort_strategy.ir.graph import leaves
 from ort_strategy.runtime.plan import Plan, SessionCall, SessionStep, Slot, Stage, TorchStep
 from ort_strategy.runtime.sizes import Bindings, evaluate
@@ -99,7 +100,8 @@ class _Script:
         if step.kwargs:
             arguments.append(f"**{self._expression(step.kwargs)}")
         writes = _slots(step.writes)
-        yield f"{writes} = flatten({self._name(_CALLERS.get(step.op, step.op))}({', '.join(arguments)}))"
+        caller = _CALLERS.get(step.op) or shown_in_samples(step.op)
+        yield f"{writes} = flatten({self._name(caller)}({', '.join(arguments)}))"
         for reading in step.binds:
             yield f"bindings[{self._name(reading.symbol)}] = {self._name(reading)}.take({writes})"
         yield f"del {_slots(step.releases)}"

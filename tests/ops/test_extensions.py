@@ -26,8 +26,12 @@ def forget_registrations():
             registry._set(table, op, None)
 
 
+HALVED = []
+
+
 @torch.library.custom_op("tests::halve", mutates_args=())
 def halve(x: torch.Tensor) -> torch.Tensor:
+    HALVED.append(x.shape)
     return x / 2
 
 
@@ -46,10 +50,9 @@ def test_registration_takes_effect_on_an_exported_model_and_can_be_undone(wrap):
         pair.check()
 
     def runs_in_torch():
-        with torch.profiler.profile() as profile:
-            pair.check()
-        # The eager copy calls it once in any case.
-        return [event.name for event in profile.events()].count("tests::halve") > 1
+        HALVED.clear()
+        pair.check()
+        return len(HALVED) > 1  # The eager copy calls it once in any case.
 
     assert runs_in_torch()
     register_symbolic(halve)(halve_in_onnx)

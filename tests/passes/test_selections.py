@@ -87,7 +87,10 @@ def copied_and_changed(x, weight):
         changed_in_place,
         copied_and_changed,
         reshaped_in_place,
-        dropped_without_gradients,
+        pytest.param(
+            dropped_without_gradients,
+            marks=pytest.mark.skipif(torch.__version__ >= "2.15", reason="Dynamo leaves out a dropout that is off"),
+        ),
     ],
     ids=["strides", "feature", "two", "returned", "norm", "eager's draws", "in place", "copied", "reshaped", "no_grad"],
 )

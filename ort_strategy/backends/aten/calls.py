@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ort_strategy.diagnostics.arithmetic import shown_in_samples
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import map_arguments
 from ort_strategy.runtime.plan import SessionCall, Slot
@@ -41,7 +42,7 @@ class TorchCall:
         def resolve(leaf: Any) -> Any:
             return operands[leaf.index] if isinstance(leaf, Slot) else evaluate(leaf, bindings)
 
-        results = self.op(*map_arguments(resolve, self.args), **map_arguments(resolve, self.kwargs))
+        results = shown_in_samples(self.op)(*map_arguments(resolve, self.args), **map_arguments(resolve, self.kwargs))
         return [x if isinstance(x, torch.Tensor) else None for x in flatten(results)]
 
 

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import fx
 from torch._decomp.decompositions import _rnn_helper
+from torch._dynamo.variables import TupleVariable
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -28,9 +29,9 @@ def tuples_keep_their_items() -> Iterator[None]:
 
     def remember_items(self: UserDefinedTupleVariable, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        items = first_of(self, "_base_vt", "_tuple_vt")  # From 2.12, and before.
-        if self.init_args and items is not None and type(self) is UserDefinedTupleVariable:
-            self.init_args = [items]
+        if self.init_args and type(self) is UserDefinedTupleVariable:
+            # Its items are in one of these, from 2.12 and before. The newest releases make it a tuple's variable.
+            self.init_args = [TupleVariable(list(first_of(self, "_base_vt", "_tuple_vt", default=self).items))]
 
     with patch.object(UserDefinedTupleVariable, "__init__", remember_items):
         yield

@@ -76,7 +76,7 @@ def operators(folder):
         (lambda x: F.gelu(x).softmax(-1), [ACTIVATIONS], 2),
         (lambda x: x.log_softmax(-1), [()], 2),
         (squared_error, [ACTIVATIONS, ACTIVATIONS], 2),
-        (plane_norm, [(3, 5, 7, 9)], 14),
+        (plane_norm, [(3, 5, 7, 9)], 14 if torch.__version__ < "2.16" else 15),  # Its gradient has another formula.
     ],
 )
 def test_a_layer_is_a_few_kernel_calls(layer, shapes, kernels, tmp_path):
