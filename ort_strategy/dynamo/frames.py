@@ -44,6 +44,7 @@ from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.graph_cache import HAS_SCOPES
 from ort_strategy.torch_compat.modules import hook_tables, owner_of
+from ort_strategy.torch_compat.patches.handlers import handled_operators_stay_in_python
 from ort_strategy.torch_compat.patches.subclasses import traced_as_plain
 from ort_strategy.torch_compat.private import (
     TORCH_DYNAMO_RESUME_IN_PREFIX,
@@ -232,7 +233,8 @@ class FrameConverter:
                 if whole_call:
                     result = self._load_or_trace(frame, run_dynamo, state, history.seen_sizes)
                 else:
-                    result = run_dynamo(hooks=Hooks())
+                    with handled_operators_stay_in_python():
+                        result = run_dynamo(hooks=Hooks())
         except exc.BackendCompilerFailed as failure:
             # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
             self.pending_breaks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)

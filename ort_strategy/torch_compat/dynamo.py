@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NoReturn, TypeVar
 
 from torch import fx
@@ -72,6 +72,11 @@ def keep_untraced(function: F) -> F:
     """Keep the frame hook off `function` and all that it calls."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
+
+
+def is_installed(code: CodeType) -> bool:
+    """Whether it is a library's, and not the user's own."""
+    return "-packages" in code.co_filename
 
 
 def break_graph(reason: str) -> NoReturn:

@@ -436,3 +436,28 @@ def test_a_key_that_was_missing_is_seen_once_it_is_there(monkeypatch):
             return results + steps(model, 1)
 
     assert_as_eager(lambda: Body(forward, table={}), script)
+
+
+def looked_up(hidden, index):
+    try:
+        with torch.no_grad():
+            return hidden[index].sum(0)
+    except (KeyError, IndexError):
+        return 3
+
+
+@pytest.mark.parametrize("place", ["forward", "a function"])
+def test_except_catches_an_operators_error_after_a_graph_break(place):
+    def forward(self, x, index):
+        hidden = self.first(x)
+        hidden = hidden / (1 + hidden.abs().max().item())
+        if place == "a function":
+            return self.second(hidden + looked_up(hidden, index))
+        try:
+            hidden = hidden + hidden[index].sum(0)
+        except:  # noqa: E722
+            hidden = hidden * 3
+        return self.second(hidden)
+
+    found = assert_as_eager(lambda: Body(forward), lambda model: [model(rows(), torch.tensor([i])) for i in (0, 99, 1)])
+    assert found.arithmetic.outside == 0

@@ -14,7 +14,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ort_strategy.torch_compat.dynamo import break_graph
+from ort_strategy.torch_compat.dynamo import break_graph, is_installed
 from ort_strategy.torch_compat.names import around
 
 _SCALARS = (variables.ConstantVariable, variables.SymNodeVariable)
@@ -58,7 +58,7 @@ def _module_if_steady(name: str, tx: Any) -> str | None:
     """A schedule would neither be named in capitals, nor be the state of an installed library."""
     module = tx.f_globals.get("__name__")
     can_be_checked = name in tx.f_globals and getattr(sys.modules.get(module), "__dict__", None) is tx.f_globals
-    return module if can_be_checked and (name.isupper() or "-packages" in tx.f_code.co_filename) else None
+    return module if can_be_checked and (name.isupper() or is_installed(tx.f_code)) else None
 
 
 def _may_change(value: Any, instruction: Any, operands: list[Any]) -> bool:
