@@ -20,7 +20,9 @@ def merge_duplicates(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
 
     def rule(node: Node) -> Any:
-        is_plain = is_pointwise(node) or is_view(node.op) or node.op is aten.scalar_tensor.default
+        is_plain = (
+            is_pointwise(node) or is_view(node.op) or node.op in (aten.scalar_tensor.default, aten.sum.dim_IntList)
+        )
         # Merging across checkpoints would keep alive what they are there to drop.
         if not is_plain or node.origin.backward or node.origin.checkpointed or node.op.namespace != "aten":
             return None

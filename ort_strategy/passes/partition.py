@@ -15,7 +15,6 @@ from ort_strategy.torch_compat.operators import has_tag, is_view
 aten = torch.ops.aten
 
 _MADE_FROM_NOTHING = {DROPOUT_MASK, aten.full.default, aten.scalar_tensor.default}
-_FUSIBLE = {aten._to_copy.default, aten.sum.dim_IntList}
 
 
 @dataclass(frozen=True)
@@ -84,15 +83,15 @@ def _past_repeated_nodes(needed: Collection[Value], forward: list[Node]) -> set[
 
 
 def is_pointwise(node: Node) -> bool:
-    return not node.ordered and (has_tag(node.op, torch.Tag.pointwise) or node.op in _FUSIBLE)
+    return not node.ordered and (has_tag(node.op, torch.Tag.pointwise) or node.op is aten._to_copy.default)
 
 
 def is_only_fused(value: Value, users: Mapping[Value, list[Node]]) -> bool:
-    """Whether backward uses `value` only pointwise."""
+    """Whether backward uses `value` only pointwise, or in sums."""
     return all(
         all(is_only_fused(view, users) for view in values_in(user.outputs))
         if is_view(user.op)
-        else not user.origin.backward or is_pointwise(user)
+        else not user.origin.backward or is_pointwise(user) or user.op is aten.sum.dim_IntList
         for user in users[value]
     )
 
@@ -105,8 +104,7 @@ def _cheap_to_derive(kept: set[Value], joint: Graph, forward: list[Node]) -> set
     users = joint.users()
     derivable, dropped = set(kept), set[Value]()
     for node in forward:
-        is_cheap = is_pointwise(node) and node.op is not aten.sum.dim_IntList
-        if (is_cheap or is_free(node)) and derivable.issuperset(node.inputs):
+        if (is_pointwise(node) or is_free(node)) and derivable.issuperset(node.inputs):
             derivable.update(values_in(node.outputs))
             dropped.update(value for value in values_in(node.outputs) if value in kept and is_only_fused(value, users))
     return dropped

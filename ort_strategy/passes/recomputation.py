@@ -25,7 +25,7 @@ def repeat_cheap_activations(graph: Graph) -> None:
     for node in forward:
         # A norm's other operands are its weights and moments.
         operands = [x for x in (node.inputs[:1] if node.op in _NORMS else node.inputs) if not _is_small_input(x)]
-        is_arithmetic = node.op in _NORMS or (is_pointwise(node) and node.op is not aten.sum.dim_IntList)
+        is_arithmetic = node.op in _NORMS or is_pointwise(node)
         is_cheap = (is_arithmetic and bool(operands)) or (is_free(node) and operands == node.inputs)
         if is_cheap and node.op not in redefined and not node.origin.checkpointed and at_hand.issuperset(operands):
             cheap.add(node)

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 # Before 2.12: an argument for Inductor's CUDA graphs, which has no default.
 _REMOVED = {"boxed_forward_device_index"}.intersection(inspect.signature(prepare_aot_module_simplified).parameters)
+_DYNAMOS_NOTES = ("_param_name_to_source", "_dynamo_source")
 
 
 def prepare_module(module: fx.GraphModule, inputs: Sequence[Any], decompositions: dict[Any, Any]) -> tuple[Any, ...]:
@@ -27,10 +28,8 @@ def module_like(module: fx.GraphModule, attributes: dict[str, Any], graph: fx.Gr
     like = fx.GraphModule(attributes, graph)
     like.meta.update(module.meta)
     pairs = zip(module.graph.find_nodes(op="placeholder"), graph.find_nodes(op="placeholder"), strict=True)
-    for name, olds_and_news in {"_param_name_to_source": [(module, like)], "_dynamo_source": pairs}.items():
-        for old, new in olds_and_news:
-            if hasattr(old, name):
-                setattr(new, name, getattr(old, name))
+    for old, new in [(module, like), *pairs]:
+        vars(new).update({name: note for name, note in vars(old).items() if name in _DYNAMOS_NOTES})
     return like
 
 
