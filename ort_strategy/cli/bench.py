@@ -73,6 +73,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         eager, ort = _measure(args, "eager"), _measure(args, "ort")
         print(ort.report, end="\n\n")
+        if eager.ort_calls:
+            raise BenchError("the script uses ONNX Runtime in both runs. Remove the `exclude` that it passes itself.")
         if not ort.ort_calls:
             raise BenchError("no part of the model ran on ONNX Runtime; the report above says why.")
         print(Comparison.of(eager, ort))

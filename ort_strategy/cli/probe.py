@@ -1,6 +1,7 @@
 """The process that `bench` starts: it runs the user's script with its framework instrumented."""
 
 import json
+import os
 import runpy
 import sys
 from dataclasses import asdict
@@ -12,6 +13,7 @@ import torch
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES, when_imported
 from ort_strategy.integrations.loop_timing import LoopTimer
 from ort_strategy.integrations.timing import Measurement, instrument
+from ort_strategy.options import EVERYTHING
 
 
 def main() -> None:
@@ -21,6 +23,8 @@ def main() -> None:
         Path(result).write_text(json.dumps(asdict(measurement)))
         sys.exit()  # What follows `fit` would test or save a model that has hardly been trained.
 
+    if side == "eager":  # The script may wrap its model itself.
+        os.environ["ORT_STRATEGY_EXCLUDE"] = EVERYTHING
     hook = partial(instrument, use_ort=side == "ort", steps=int(steps), scratch=Path(result).parent, finish=finish)
     for package in TRAINER_PACKAGES:
         when_imported(package, hook)

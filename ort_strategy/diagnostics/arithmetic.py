@@ -24,6 +24,8 @@ Count = Any
 BACKWARD_FACTOR = 2
 """What backward costs, as a multiple of forward, if every operand needs a gradient."""
 
+REPLAY = "backward with create_graph=True or batched gradients"
+
 _ON_PURPOSE = "ort_strategy::on_purpose"
 _CALL = "ort_strategy::call of "
 _IN_GRAPH = "ort_strategy::graph"
@@ -88,6 +90,12 @@ class Sample:
     graphs: list[tuple[GraphArithmetic, Mapping[sympy.Symbol, Any]]] = field(default_factory=list)
     in_custom_operators: int = 0
     outside: Counter[Uncaptured] = field(default_factory=Counter)
+    on_change: Callable[[], None] = lambda: None
+
+    def add_replay(self, graph: GraphArithmetic, sizes: Mapping[sympy.Symbol, Any]) -> None:
+        """Torch runs the graph's forward and backward again, and then differentiates that backward."""
+        self.outside[Uncaptured("a whole graph", REPLAY, on_purpose=False)] += 2 * _value(graph.total, sizes)
+        self.on_change()
 
 
 @dataclass(frozen=True)

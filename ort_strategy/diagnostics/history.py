@@ -1,5 +1,6 @@
 """Finds the arithmetic that a step does between the calls of its modules, in the autograd history of its loss."""
 
+import contextlib
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ort_strategy.diagnostics.arithmetic import Uncaptured, operations
+from ort_strategy.torch_compat.private import next_sequence_number
 
 STEP = "the code between the calls of modules"
 
@@ -16,6 +18,15 @@ _PRODUCTS = {"Mm": ("mm", 0), "Bmm": ("bmm", 0), "Addmm": ("addmm", 1), "Baddbmm
 
 recent_calls = deque[range](maxlen=4096)
 """The sequence numbers of the nodes that were made inside each captured call, of any model."""
+
+
+@contextlib.contextmanager
+def as_part_of_a_call() -> Iterator[None]:
+    """For work that a call's own sample counts."""
+    first_node = next_sequence_number()
+    yield
+    if nodes := range(first_node, next_sequence_number()):
+        recent_calls.append(nodes)
 
 
 def between_calls(loss: Tensor) -> Counter[Uncaptured]:

@@ -5,12 +5,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ort_strategy.diagnostics import cures
-from ort_strategy.diagnostics.arithmetic import Arithmetic, Sample
+from ort_strategy.diagnostics.arithmetic import REPLAY, Arithmetic, Sample
 from ort_strategy.diagnostics.history import STEP
 from ort_strategy.diagnostics.statistics import Remark, Statistics
 
 _UNKNOWN = Remark("No graph break was recorded", "", "Look among the report's fallbacks for the whole graph.")
-_IN_STEP = Remark("Only calls of modules are captured", "", "Move that code into a module's forward.")
+_WITHOUT_A_BREAK = {
+    STEP: Remark("Only calls of modules are captured", "", "Move that code into a module's forward."),
+    REPLAY: Remark(
+        "ONNX Runtime cannot give those, so torch runs the graph again",
+        "",
+        "Leave the module that is differentiated twice in torch, with Options(exclude=...) or ORT_STRATEGY_EXCLUDE.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -33,9 +40,8 @@ def costly_places(samples: Sequence[Sample], all_statistics: Iterable[Statistics
 
     def place(name: str, count: int) -> Place:
         remarks = [remark for table in tables for remark in table.get(name, ())]
-        remark = max(
-            remarks, key=lambda each: each.cure in cures.KEEPS_CODE_OUT, default=_IN_STEP if name == STEP else _UNKNOWN
-        )
+        otherwise = _WITHOUT_A_BREAK.get(name, _UNKNOWN)
+        remark = max(remarks, key=lambda each: each.cure in cures.KEEPS_CODE_OUT, default=otherwise)
         return Place(name, count / Arithmetic.of(samples).total, remark.reason, remark.source, remark.cure)
 
     return [place(name, count) for name, count in counts.most_common() if count]

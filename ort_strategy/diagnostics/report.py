@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from ort_strategy.diagnostics.arithmetic import Arithmetic, Sample, Uncaptured
+from ort_strategy.diagnostics.arithmetic import REPLAY, Arithmetic, Sample, Uncaptured
 from ort_strategy.diagnostics.places import Place, costly_places
 from ort_strategy.diagnostics.statistics import (
     PROCESS,
@@ -23,6 +23,8 @@ from ort_strategy.diagnostics.statistics import (
 from ort_strategy.torch_compat.modules import named_tree
 
 T = TypeVar("T")
+
+_SCOPE = "A model that was not wrapped or prepared, such as a frozen teacher, runs in torch and may not be counted."
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Report:
             _fallback_table("in torch on purpose", [f for f in self.fallbacks if f.deliberate]),
             _table(("graph break", "source"), [(r.reason, r.source) for r in self.graph_breaks]),
             _table(("export limit reached", "source"), [(r.reason, r.source) for r in self.limits_reached]),
+            _SCOPE if self.arithmetic else "",
         ]
         return "\n\n".join(filter(None, sections))
 
@@ -134,9 +137,10 @@ def _all_statistics_under(root: nn.Module) -> list[Statistics]:
 
 
 def _samples_of_a_step(all_statistics: Iterable[Statistics]) -> list[Sample]:
-    """Those of training, or of evaluation if there has been none."""
+    """Those with gradients. If they show no work, as when it is all inside backward, the others too."""
     samples = {key: sample for statistics in all_statistics for key, sample in statistics.samples.items()}
-    return [sample for (_, has_gradients), sample in samples.items() if has_gradients] or list(samples.values())
+    training = [sample for (_, has_gradients), sample in samples.items() if has_gradients]
+    return training if Arithmetic.of(training).total else list(samples.values())
 
 
 def _outside_graphs(samples: Sequence[Sample]) -> list[Fallback]:
@@ -144,8 +148,8 @@ def _outside_graphs(samples: Sequence[Sample]) -> list[Fallback]:
     counts = sum((sample.outside for sample in samples), Counter[Uncaptured]())
     return [
         Fallback(op, "it runs outside any graph: see the graph breaks", "")
-        for (op, _, on_purpose), _ in counts.most_common()
-        if not on_purpose
+        for (op, call, on_purpose), _ in counts.most_common()
+        if not on_purpose and call != REPLAY
     ]
 
 

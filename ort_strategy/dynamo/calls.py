@@ -14,7 +14,7 @@ from torch import nn
 
 from ort_strategy.debug import DebugOptions
 from ort_strategy.diagnostics.arithmetic import active_sample, in_call, on_purpose
-from ort_strategy.diagnostics.history import recent_calls
+from ort_strategy.diagnostics.history import as_part_of_a_call
 from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
 from ort_strategy.dynamo import modes
 from ort_strategy.dynamo.cache_scopes import SCOPE
@@ -26,7 +26,7 @@ from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.sampling import Sampler
 from ort_strategy.options import EVERYTHING, Options
 from ort_strategy.torch_compat.modules import uncompiled
-from ort_strategy.torch_compat.private import callback_from_stance, next_sequence_number, set_eval_frame
+from ort_strategy.torch_compat.private import callback_from_stance, set_eval_frame
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -69,14 +69,12 @@ class Tracer:
             set_eval_frame(outer_callback)
 
     def _call_outermost(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        first_node = next_sequence_number()
         try:
-            result = self._dispatch(target, args, kwargs)
+            with as_part_of_a_call():
+                result = self._dispatch(target, args, kwargs)
         except BaseException:
             self._converter.pending_breaks.forget()
             raise
-        if nodes := range(first_node, next_sequence_number()):
-            recent_calls.append(nodes)
         self._converter.pending_breaks.confirm()
         return result
 

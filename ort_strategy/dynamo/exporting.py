@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, default_generator, fx, nn
 
 from ort_strategy.aot.checkpoints import as_in_eager
 from ort_strategy.compiler.graph import Binding, compile_graph, load_graph
@@ -81,10 +81,12 @@ class RunInPython(BaseException):
 
 def _else_in_python(compiled: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
+        generator = default_generator.get_state()
         try:
             return compiled(*arguments)
         except Exception as error:
             if is_eagers_error(error):
+                default_generator.set_state(generator)
                 raise RunInPython from None
             raise
 

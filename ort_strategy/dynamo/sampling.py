@@ -1,5 +1,6 @@
 """Samples a model's first calls, those after each export and a few later, and speaks up if work runs outside graphs."""
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -67,7 +68,8 @@ class Sampler:
             result = call()
         self._statistics.add_sample(key, sample)
         # By its second call, the other modules of a step have been seen too.
-        self._judge(is_settled=key in self._sampled_at)
+        sample.on_change = functools.partial(self._judge, is_settled=key in self._sampled_at)
+        sample.on_change()
         self._sampled_at[key] = changes
         return result
 

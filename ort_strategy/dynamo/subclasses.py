@@ -117,7 +117,7 @@ def _is_same(actual: Any, expected: Any) -> bool:
     return (
         (actual.shape, actual.dtype, structure) == (expected.shape, expected.dtype, expected_structure)
         and torch.allclose(actual, expected, equal_nan=True)
-        and _history(actual) == _history(expected)
+        and _has_same_history(actual, expected)
         and all(map(_is_equal, leaves, expected_leaves))
     )
 
@@ -126,6 +126,15 @@ def _is_equal(a: Any, b: Any) -> bool:
     return a is b or (a.equal(b) if isinstance(a, Tensor) and isinstance(b, Tensor) else numpy.array_equal(a, b))
 
 
-def _history(x: Tensor) -> Counter[str]:
-    """Its operators, less the changes of class. A custom gradient shows here, as does a factor that is 1 for now."""
-    return Counter(node.name() for node in nodes_under(x) if not node.name().startswith("Alias"))
+def _has_same_history(plain: Tensor, labelled: Tensor) -> bool:
+    """A custom gradient shows here, as does a factor that is 1 for now.
+
+    Each result of a subclass is a view, and autograd hides an operator that changes a view inside `CopySlices`.
+    """
+    ours, theirs = _operators(plain), _operators(labelled)
+    return ours.total() == theirs.total() and all(name.endswith("CopySlices") for name in theirs - ours)
+
+
+def _operators(x: Tensor) -> Counter[str]:
+    """Less the changes of class, and the views that autograd makes anew after a change in place."""
+    return Counter(node.name() for node in nodes_under(x) if not node.name().startswith(("Alias", "AsStrided")))

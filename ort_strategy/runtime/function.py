@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from ort_strategy.diagnostics.arithmetic import GraphArithmetic, active_sample, in_graph
+from ort_strategy.diagnostics.history import as_part_of_a_call
 from ort_strategy.diagnostics.statistics import active_statistics
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
@@ -110,7 +111,7 @@ class ORTFunction(torch.autograd.Function):
         ctx.arguments, ctx.globals = runner.replay.remember(arguments), values_of(runner.assumed_globals)
         results, saved = outputs[: runner.signature.results], outputs[runner.signature.results :]
         ctx.save_for_backward(*runner.saving.prepare(saved))
-        ctx.leftovers = None
+        ctx.leftovers, ctx.sample = None, active_sample.get()
         ctx.set_materialize_grads(False)
         for position in runner.aliases:
             results[position] = TensorAlias(results[position])
@@ -137,7 +138,10 @@ class ORTFunction(torch.autograd.Function):
         leftovers: Leftovers | None = ctx.leftovers
         arguments = leftovers.take() if leftovers and leftovers.serve(present) else list(ctx.saved_tensors)
         if torch.is_grad_enabled() or any(x is not None and is_batched(x) for x in gradients):
-            return _handed_on(ctx, runner.replay.gradients(ctx.arguments, gradients))
+            if ctx.sample:
+                ctx.sample.add_replay(runner.arithmetic, ctx.bindings)
+            with as_part_of_a_call():
+                return _handed_on(ctx, runner.replay.gradients(ctx.arguments, gradients))
         if not keeps_graph():
             results = runner.saving.remaining(leftovers.results if leftovers else (1 << len(present)) - 1, present)
             ctx.leftovers = Leftovers(runner.saving, arguments, results) if results else None

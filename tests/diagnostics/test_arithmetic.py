@@ -11,7 +11,7 @@ from capture_kit import Net, step
 from kernel_use import Calls
 from lightning import Fabric
 from lightning_kit import Classifier, loader, trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ort_strategy import ORTModule, ORTStrategy, UnsupportedError, report
@@ -216,3 +216,24 @@ def test_the_backward_of_a_function_that_was_not_captured_counts(decorate):
             step(model, x)
     found = report(model).arithmetic
     assert (found.outside, found.total) == (products_left(model, x), expected)
+
+
+@pytest.mark.parametrize("entry", ["ORTModule", "Fabric"])
+def test_double_backward_counts_as_torchs_and_says_why(entry):
+    fabric = Fabric(accelerator="cpu", strategy="ort")
+    plain = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 16))
+    model = ORTModule(plain) if entry == "ORTModule" else fabric.setup_module(plain)
+
+    def penalise():
+        x = torch.randn(5, 16, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        (Tensor.backward if entry == "ORTModule" else fabric.backward)(slope.square().sum())
+
+    with pytest.warns(ORTWarning, match="create_graph=True.*ORT_STRATEGY_EXCLUDE"):
+        for _ in range(3):
+            penalise()
+    with torch.profiler.profile(with_flops=True) as profile:
+        penalise()
+    found = report(model)
+    assert found.arithmetic.outside == pytest.approx(sum(x.flops for x in profile.events() if "mm" in x.name), rel=0.25)
+    assert len(found.places) == 1

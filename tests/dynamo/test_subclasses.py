@@ -63,6 +63,18 @@ def test_one_graph_serves_each_batch_and_hands_its_metadata_on():
     assert_as_eager(pair, torch.randn(5, 4))
 
 
+def test_operators_in_place_stay_in_the_graph():
+    def residual(self, hidden):
+        y = F.relu(hidden * 2, inplace=True) * 3
+        y += hidden
+        y[:, :2] *= 2
+        return y.flatten(1)
+
+    pair = Pair(Net(residual), strict=True)
+    assert_as_eager(pair, scan(spacing=2))
+    assert pair.report.ort_calls == 2
+
+
 def test_a_result_that_does_not_come_from_it_stays_plain():
     class Penalised(Net):
         def forward(self, x):

@@ -14,6 +14,7 @@ _PATCHES = (
     fixes.functions_may_return_none,
     fixes.lstms_of_any_length,
     fixes.no_advice_on_dynamos_settings,
+    fixes.scripts_isinstance_traced,
     fixes.traces_released,
     fixes.triton_kernels_between_graphs,
     fixes.tuples_keep_their_items,

@@ -158,3 +158,18 @@ def no_advice_on_dynamos_settings() -> Patch:
     from torch._dynamo.variables import TensorVariable
 
     return patch.object(TensorVariable, "_warn_capture_scalar_outputs", staticmethod(lambda: None))
+
+
+@optional
+def scripts_isinstance_traced() -> Patch:
+    """Dynamo refuses `torch.jit.isinstance`, which for a tensor is the built-in one."""
+    from torch._dynamo.variables import BuiltinVariable, SkipFunctionVariable
+
+    scripts = torch.jit.isinstance
+
+    def call(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if function.value is scripts and len(args) == 2 and getattr(args[1].realize(), "value", None) is torch.Tensor:
+            return BuiltinVariable(isinstance).call_function(tx, args, kwargs)
+        return original(function, tx, args, kwargs)
+
+    return around(SkipFunctionVariable, "call_function", call)
