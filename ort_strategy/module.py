@@ -93,13 +93,17 @@ class ORTModule(nn.Module):
         state.pop("registrations", None)
         options, debug = state["_ort_settings"]
         capture = Capture.of(state["module"], options, statistics_of(self), debug)
-        forward = _with_signature_of(state["module"], capture)
+        forward = _with_signature_of(state["module"], capture.through_own_call())
         vars(self).update(state, _ort_capture=capture, _ort_forward=forward, forward=forward)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Libraries decide by a model's class how to train and save it. `type()` still tells the truth."""
         return type(self.module)
+
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        self.module.__class__ = kind
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return object.__new__, (type(self),), self.__getstate__()
@@ -157,6 +161,12 @@ class ORTModule(nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]  # type: ignore[index]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.module[key] = value  # type: ignore[index]
+
+    def __delitem__(self, key: Any) -> None:
+        del self.module[key]  # type: ignore[attr-defined]
 
 
 def _delegate(name: str) -> Callable[..., Any]:

@@ -129,6 +129,11 @@ class Capture:
             return self.target(*args, **kwargs)
         return self.tracer.call(self.target, args, kwargs)
 
+    def through_own_call(self) -> "Capture":
+        """For a wrapper, which stands in for all of `module(...)`. Its class may have overridden `__call__`."""
+        is_overridden = type(self.target).__call__ is not nn.Module.__call__
+        return Capture(self.target.__call__, self.tracer) if is_overridden else self  # type: ignore[operator]
+
     def around(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """`method`, which runs in Python, with the calls that it makes of the model's modules captured."""
 

@@ -26,6 +26,7 @@ from ort_strategy.torch_compat.shapes import size_hint
 
 _ELEMENTS_WORTH_FUSING = 2**23  # Eager takes several milliseconds to write these.
 _COSTLY = re.compile(r"linear|matmul|mm$|conv|einsum|attention|cross_entropy|softmax|lstm|gru|rnn")
+_GRAD = re.compile(r"autograd\.grad\b|module: torch\.autograd, qualname: grad\b")
 
 _numbers = itertools.count(1)
 
@@ -102,17 +103,21 @@ class FrameBackend:
         self.region = ""
         self.cause = ""
         self.is_whole_call = self.is_fragment = False
+        self.ends_at_grad = False
+        """Whether the graph break after it is at `autograd.grad`, which may want a value from inside the graph."""
         self.hidden_subclasses: Collection[type] = ()
         self.exports: list[Export] = []
         self.traced: list[tuple[OutputGraph, Binding | None]] = []
         """The graphs of the frame that is being converted. The converter takes them away."""
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self.is_fragment and not _is_worth_exporting(gm, example_inputs):
+        output = InstructionTranslator.current_tx().output
+        self.ends_at_grad = _GRAD.search(output.compile_subgraph_reason.reason) is not None
+        if self.ends_at_grad or (self.is_fragment and not _is_worth_exporting(gm, example_inputs)):
             return self.exporter.leave_in_torch(gm)
         compiled, export, binding = self.exporter.export(gm, example_inputs, self.region, self.cause)
         self._add(export)
-        self.traced.append((InstructionTranslator.current_tx().output, binding))
+        self.traced.append((output, binding))
         compiled = _else_in_python(compiled) if self.is_whole_call else compiled
         has_subclass = any(type(x) in self.hidden_subclasses for x in example_inputs)
         return self.exporter.for_subclasses(gm, compiled, export) if has_subclass else compiled

@@ -131,6 +131,8 @@ class FrameConverter:
                 return _NEVER_NOR_BELOW
             if code in self._stateful or skip_rules.is_bookkeeping(code):
                 return _NOT_NOW_NOR_BELOW
+            if {"autograd", "grad"}.issubset(code.co_names):  # It may want the gradient of any of its values.
+                return _NOT_NOW
             if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
                 return _NEVER
             # What autograd calls is a Function that could not be traced, a backward, or a hook.
@@ -215,6 +217,7 @@ class FrameConverter:
         self._model.keep_exclusions_out()
         self._codes[id(code)] = code
         backend.region, backend.cause, backend.exports = region.name, cause.text, []
+        backend.ends_at_grad = False
         backend.is_whole_call, backend.is_fragment = whole_call, not whole_call or is_inner_call.get()
         resumed = code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
         known_breaks, start = len(graph_break_reasons), time.perf_counter()
@@ -249,6 +252,10 @@ class FrameConverter:
             export.seconds += time.perf_counter() - start - sum(each.seconds for each in backend.exports)
         if result.guarded_code is None:
             return _NOT_NOW if whole_call else result
+        if backend.ends_at_grad:
+            region.stop([])
+            self._note_break(region, breaks[-1], region.resume)
+            return _NOT_NOW
         conversion = result.guarded_code.compile_id
         region.conversions.append(conversion)
         region.informed_threads = {threading.get_ident()}

@@ -93,7 +93,7 @@ def _capture(wrapper: nn.Module, options: Options) -> Forward:
     module = outer.module if isinstance(outer, DistributedDataParallel) else outer
     shared = _tracer_of_blocks(wrapper, options)
     capture = Capture(module, shared) if shared else Capture.of(module, options, statistics_of(module))
-    return capture if module is outer else capture.around(outer.__call__)
+    return capture.through_own_call() if module is outer else capture.around(outer.__call__)
 
 
 def _tracer_of_blocks(wrapper: nn.Module, options: Options) -> Tracer | None:

@@ -135,19 +135,14 @@ class ORTFunction(torch.autograd.Function):
         if not any(present):  # A later graph has an edge to this one, which no gradient has taken.
             return _handed_on(ctx, [None] * runner.signature.arguments)
         check_unchanged(runner.assumed_globals, ctx.globals)
-        leftovers: Leftovers | None = ctx.leftovers
-        arguments = leftovers.take() if leftovers and leftovers.serve(present) else list(ctx.saved_tensors)
+        arguments = _saved_values(ctx, present)
         if torch.is_grad_enabled() or any(x is not None and is_batched(x) for x in gradients):
             if ctx.sample:
                 ctx.sample.add_replay(runner.arithmetic, ctx.bindings)
             with as_part_of_a_call():
                 return _handed_on(ctx, runner.replay.gradients(ctx.arguments, gradients))
         if not keeps_graph():
-            results = runner.saving.remaining(leftovers.results if leftovers else (1 << len(present)) - 1, present)
-            ctx.leftovers = Leftovers(runner.saving, arguments, results) if results else None
-            ctx.maybe_clear_saved_tensors()
-            ctx.arguments = ctx.arguments if results else None
-        del leftovers
+            _release(ctx, present)
         arguments += [gradient.to_dense() for gradient in gradients if gradient is not None]
         backward = runner.backward_for(present)
         ctx.statistics.count_ort_calls(backward.sessions)
@@ -157,6 +152,22 @@ class ORTFunction(torch.autograd.Function):
             ctx.relay.start(found)
             return None, None, None, None
         return (None, None, None, *found) if all(present) else _handed_on(ctx, found)
+
+
+def _saved_values(ctx: Any, present: Sequence[bool]) -> list[Any]:
+    if ctx.leftovers and ctx.leftovers.serve(present):
+        return list(ctx.leftovers.take(present))
+    saved = list(ctx.saved_tensors)
+    ctx.leftovers = None if all(present) else Leftovers(ctx.runner.saving, saved)
+    return saved
+
+
+def _release(ctx: Any, present: Sequence[bool]) -> None:
+    ctx.maybe_clear_saved_tensors()
+    if ctx.leftovers:
+        ctx.leftovers.release(present)
+    if not (ctx.leftovers and ctx.leftovers.results):
+        ctx.leftovers = ctx.arguments = None
 
 
 def _handed_on(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:

@@ -4,9 +4,11 @@ A result that the graph also uses itself gets gradient from both sides, but auto
 """
 
 import functools
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from ort_strategy.torch_compat.private import current_graph_task_id, execution_e
 
 # These hook every output to learn that backward has begun, and do not look at the gradient.
 _FRAMEWORKS = ("torch.distributed.", "lightning.", "lightning_fabric.", "deepspeed.")
+
+_GRAD, _BACKWARD = torch.autograd.grad.__code__, torch.autograd.backward.__code__
 
 InnerUses = Mapping[int, tuple[int, ...]]
 """For each differentiable result that leads to or follows from another within the graph, those that it leads to."""
@@ -48,11 +52,12 @@ class GradientHooks:
         self._tables: dict[int, tuple[weakref.ref[torch.Tensor], dict[Any, Any]]] = {}
 
     def start(self, results: Sequence[Any]) -> None:
+        references = {position: weakref.ref(results[position]) for position in self._inner_uses}
         for position in self._inner_uses:
             result = results[position]
             hooks = hook_table(result)  # It must not lead back to `self`, which holds it.
-            hooks[OUR_HOOK] = _Arrival(_note_arrival, self._inner_uses, self._arrived, position)
-            self._tables[position] = weakref.ref(result), hooks
+            hooks[OUR_HOOK] = _Arrival(_note_arrival, self._inner_uses, references, self._arrived, position)
+            self._tables[position] = references[position], hooks
 
     def check(self, gradients: Sequence[torch.Tensor | None]) -> None:
         """Call it as the graph's backward starts."""
@@ -70,13 +75,33 @@ class _Arrival(functools.partial[None]):
     __torch_unserializable__ = True  # Pickling the result then drops the hook without a warning.
 
 
-def _note_arrival(inner_uses: InnerUses, arrived: Arrivals, position: int, gradient: torch.Tensor | None) -> None:
-    """Gradients that reach the results while the graph's backward never runs were what `autograd.grad` wanted."""
+def _note_arrival(
+    inner_uses: InnerUses,
+    results: Mapping[int, weakref.ref[torch.Tensor]],
+    arrived: Arrivals,
+    position: int,
+    gradient: torch.Tensor | None,
+) -> None:
     if gradient is not None:
+        for wanted in _inputs_of_grad():
+            if any(wanted is results[used]() and position in later for used, later in inner_uses.items()):
+                raise _partial_gradient("autograd.grad() was asked for the gradient of")
+        # A GPU's thread cannot see that call. There it shows in gradients that arrive for a backward that never runs.
         arrived.add((current_graph_task_id(), position))
         if len(arrived) > 1:
             check = functools.partial(_refuse_if_partial, inner_uses, arrived)
             execution_engine.queue_callback(check)
+
+
+def _inputs_of_grad() -> Sequence[Any]:
+    """Those of the `torch.autograd.grad` that has started this pass on this thread, if one has."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code not in (_GRAD, _BACKWARD):
+        frame = frame.f_back
+    if frame is None or frame.f_code is _BACKWARD:
+        return ()
+    inputs: Sequence[Any] = frame.f_locals.get("inputs_tuple") or frame.f_locals["inputs"]  # By torch's release.
+    return inputs
 
 
 def _refuse_if_partial(inner_uses: InnerUses, arrived: Arrivals) -> None:

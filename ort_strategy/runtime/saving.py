@@ -1,5 +1,6 @@
 """What a graph's autograd node keeps for backward, where eager's many nodes would differ from one."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,12 +31,6 @@ class Saving:
             saved[position] = saved[position].data
         return saved
 
-    def remaining(self, results: int, present: Sequence[bool]) -> int:
-        """Those of `results` that can still have a backward of their own, after one of those that are `present`."""
-        for position, is_present in enumerate(present):
-            results &= ~self.entangled[position] if is_present else results
-        return results
-
 
 def dependence(backward: Graph, saved: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """`needed_by` and `entangled`."""
@@ -63,21 +58,33 @@ def dependence(backward: Graph, saved: int) -> tuple[tuple[int, ...], tuple[int,
 
 
 class Leftovers:
-    """The saved values of the results that a backward did not reach, such as a second head. Autograd has let go."""
+    """The saved values of the results that may still get a backward of their own, such as a second head.
 
-    def __init__(self, saving: Saving, saved: Sequence[Any], results: int) -> None:
-        self.results = results
-        self._kept = [
-            (x.detach(), x._version) if needed_by & results else None
-            for x, needed_by in zip(saved, saving.needed_by, strict=True)
-        ]
+    Autograd would let go of them all at once, and refuse them all if the optimizer has changed one head's weights.
+    """
+
+    def __init__(self, saving: Saving, saved: Sequence[Any]) -> None:
+        self._saving, self.results = saving, (1 << len(saving.entangled)) - 1
+        self._kept: list[tuple[torch.Tensor, int] | None] = [(x.detach(), x._version) for x in saved]
 
     def serve(self, present: Sequence[bool]) -> bool:
-        return all(self.results >> position & 1 for position, is_present in enumerate(present) if is_present)
+        return not _mask(present) & ~self.results
 
-    def take(self) -> list[torch.Tensor | None]:
-        if any(x._version != version for x, version in filter(None, self._kept)):
+    def take(self, present: Sequence[bool]) -> list[torch.Tensor | None]:
+        needed = itertools.compress(self._kept, (results & _mask(present) for results in self._saving.needed_by))
+        if any(x._version != version for x, version in filter(None, needed)):
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation"
             )
         return [each and each[0] for each in self._kept]
+
+    def release(self, present: Sequence[bool]) -> None:
+        """What eager frees in a backward of the results that are `present`."""
+        for entangled in itertools.compress(self._saving.entangled, present):
+            self.results &= ~entangled
+        pairs = zip(self._kept, self._saving.needed_by, strict=True)
+        self._kept = [each if needed_by & self.results else None for each, needed_by in pairs]
+
+
+def _mask(present: Sequence[bool]) -> int:
+    return sum(is_present << position for position, is_present in enumerate(present))

@@ -141,10 +141,14 @@ for _ in range(10**9):
 SET_UPS = {
     "fabric": "import lightning; helper = lightning.Fabric(); model, optimizer = helper.setup(model, optimizer)",
     "accelerate": "import accelerate; helper = accelerate.Accelerator(); model = helper.prepare(model)",
+    "wrapped": "import accelerate, ort_strategy; helper = accelerate.Accelerator()\n"
+    "model = helper.prepare(ort_strategy.ORTModule(model))",
 }
 
 
-@pytest.mark.parametrize("framework", [pytest.param("fabric", marks=pytest.mark.slow), "accelerate"])
+@pytest.mark.parametrize(
+    "framework", [x if x == "accelerate" else pytest.param(x, marks=pytest.mark.slow) for x in SET_UPS]
+)
 def test_bench_stops_a_loop_after_a_few_steps(framework, tmp_path, capsys):
     (tmp_path / "train.py").write_text(LOOP.format(SET_UPS[framework]))
     assert main(["bench", "--steps", "6", str(tmp_path / "train.py")]) == 0, capsys.readouterr().err

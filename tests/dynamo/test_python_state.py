@@ -8,6 +8,7 @@ import sys
 import threading
 import types
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -461,3 +462,54 @@ def test_except_catches_an_operators_error_after_a_graph_break(place):
 
     found = assert_as_eager(lambda: Body(forward), lambda model: [model(rows(), torch.tensor([i])) for i in (0, 99, 1)])
     assert found.arithmetic.outside == 0
+
+
+# ---- NumPy, and an object's own dictionary
+
+
+def test_numpy_gives_its_own_values_and_types():
+    def forward(self, x):
+        self.decay *= numpy.exp(-0.1)
+        self.width = numpy.sqrt(x.shape[1])
+        return self.first(x) * self.decay + torch.from_numpy(numpy.floor(numpy.arange(1, 6) / 41 * 41))
+
+    def script(model):
+        log = [(steps(model, 1), model.decay, model.width) for _ in range(3)]
+        return log, [type(x).__name__ for x in log[-1][1:]]
+
+    assert_as_eager(lambda: Body(forward, decay=1.0), script)
+
+
+def test_numpys_scalars_end_no_graph():
+    def script(model):
+        return [(setattr(model, "ramp", numpy.tanh(number)), steps(model, 1)) for number in (0.1, 0.2, 0.3)]
+
+    found = assert_as_eager(lambda: Body(lambda self, x: self.first(x) * self.ramp / numpy.sqrt(x.shape[1])), script)
+    assert (found.exports, found.graph_breaks) == (1, ())
+
+
+@pytest.mark.parametrize(
+    "lacks",
+    [lambda x: "mean" not in x.__dict__, lambda x: vars(x).get("mean") is None],
+    ids=["__dict__", "vars"],
+)
+def test_a_key_that_an_objects_dictionary_lacks_at_first(lacks):
+    def forward(self, x):
+        if lacks(self):
+            self.mean = x.mean()
+        return self.first(x - self.mean)
+
+    assert_as_eager(lambda: Body(forward))
+
+
+def test_a_weight_that_is_swapped_for_one_call():
+    def forward(self, x):
+        weight = self.first.weight
+        del self.first.weight
+        self.first.weight = weight * 2
+        hidden = self.first(x)
+        del self.first.weight
+        self.first.weight = weight
+        return self.second(hidden)
+
+    assert_as_eager(lambda: Body(forward))

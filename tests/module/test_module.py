@@ -245,3 +245,22 @@ assert report(model).ort_calls
 def test_the_interpreter_exits_with_a_backward_pending():
     done = subprocess.run([sys.executable, "-c", PENDING_BACKWARD], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and "Exception" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("wrap", [ORTModule, lambda model, options: torch.compile(model, backend="ort")])
+def test_a_class_that_overrides_its_call(wrap):
+    class Scaling(nn.Linear):
+        def __call__(self, x):
+            return super().__call__(x / 255) + 1
+
+    assert not assert_as_eager(lambda: Scaling(5, 5), wrap=wrap).graph_breaks
+
+
+def test_a_wrapper_passes_on_new_items_and_a_new_class():
+    def script(model):
+        model[-1] = nn.Linear(5, 5)
+        del model[0]
+        return steps(model)
+
+    assert_as_eager(lambda: nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Identity()), script)
+    assert_as_eager(lambda: nn.Linear(5, 5), lambda model: steps(nn.utils.parametrizations.weight_norm(model)))

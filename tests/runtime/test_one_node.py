@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from eager_kit import Body, assert_as_eager, error_of, rows, steps
 from torch import nn
 
+from ort_strategy import ORTModule, UnsupportedError
+
 
 def probes():
     """Two heads on features that need no gradient."""
@@ -137,3 +139,51 @@ def test_the_bias_of_a_norm_may_change_before_backward(norm):
         loss.backward()
 
     assert_as_eager(lambda: nn.Sequential(nn.Linear(5, 5), norm(), nn.Linear(5, 5)), script)
+
+
+def slope(y, x):
+    return torch.autograd.grad(y.sum(), x, create_graph=True, allow_unused=True, materialize_grads=True)[0]
+
+
+@pytest.mark.parametrize("place", ["forward", "a function"])
+def test_the_gradient_of_a_value_inside_forward(place):
+    def direct(self, x):
+        hidden = self.first(x).tanh()
+        y = self.second(hidden).sin()
+        float(y.detach().sum())
+        return torch.autograd.grad(y.sum(), hidden, create_graph=True)[0]
+
+    def helped(self, x):
+        hidden = self.first(x).tanh()
+        return slope(self.second(hidden).sin(), hidden)
+
+    assert_as_eager(lambda: Body(direct if place == "forward" else helped))
+
+
+def test_the_gradient_of_a_result_that_the_graph_uses_is_never_silently_missing():
+    model = ORTModule(Body(lambda self, x: (hidden := self.first(x), self.second(hidden))))
+    hidden, y = model(rows())
+    assert torch.equal(*torch.autograd.grad(y.sum(), y, retain_graph=True), torch.ones_like(y))
+    for wanted in (hidden, [hidden, model.first.weight]):
+        with pytest.raises(UnsupportedError, match="both returns and uses"):
+            torch.autograd.grad(y.sum(), wanted, allow_unused=True, retain_graph=True)
+
+
+def test_an_optimizer_steps_between_the_backwards_of_two_heads():
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        return self.second(hidden), self.third(hidden)
+
+    def script(model):
+        errors = []
+        for stepped in (model.second, model.first, model.third):
+            one, other = model(rows().requires_grad_())
+            one.sum().backward(retain_graph=True)
+            torch.optim.SGD(stepped.parameters(), 0.1).step()
+            errors.append(error_of(other.sum().backward))
+            if errors[-1]:  # Eager has then added some gradients already.
+                model.zero_grad()
+                model(rows())[1].sum().backward()
+        return errors
+
+    assert_as_eager(lambda: Body(forward, third=nn.Linear(5, 5)), script)

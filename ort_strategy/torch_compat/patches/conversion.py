@@ -3,7 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 
-from ort_strategy.torch_compat.patches import chunks, fixes, late_reads, python_state, side_effects, speedups
+from ort_strategy.torch_compat.patches import (
+    chunks,
+    fixes,
+    late_reads,
+    numpy_calls,
+    python_state,
+    side_effects,
+    speedups,
+)
 
 _PATCHES = (
     chunks.chunk_loops_of_any_length,
@@ -20,10 +28,13 @@ _PATCHES = (
     fixes.tuples_keep_their_items,
     fixes.unused_lookups_kept,
     late_reads.late_reads_stay_in_python,
+    numpy_calls.numpy_traced_only_for_scalars,
     python_state.cached_functions_keep_their_results,
+    python_state.deleted_weights_stay_in_python,
     python_state.deques_keep_their_bound,
     python_state.functions_keep_their_backward,
     python_state.generators_not_rewound,
+    python_state.instance_dictionaries_guarded,
     python_state.legacy_constructors_take_sizes,
     python_state.missing_keys_guarded,
     python_state.python_draws_its_own_numbers,

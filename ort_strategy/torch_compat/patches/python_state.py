@@ -76,6 +76,47 @@ def missing_keys_guarded() -> Patch:
     return around(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent", look_up)
 
 
+@contextlib.contextmanager
+def instance_dictionaries_guarded() -> Iterator[None]:
+    """Dynamo has no guard on what `obj.__dict__` or `vars(obj)` lacks."""
+
+    def guard(tx: Any, item: Any) -> None:
+        if tx.f_globals.get("__name__", "").startswith("torch."):  # Its layers look there only for their tables.
+            return
+        is_outer = isinstance(item := item.realize(), variables.UserDefinedObjectVariable) and item.source
+        if is_outer and type(getattr(item.value, "__dict__", None)) is dict:
+            install_guard(AttrSource(item.source, "__dict__").make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+    def load_attribute(original: Callable[..., None], tx: Any, attribute: Any) -> None:
+        if getattr(attribute, "argval", attribute) == "__dict__":  # Some releases pass the instruction.
+            guard(tx, tx.stack[-1])
+        original(tx, attribute)
+
+    def call(original: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if builtin.fn is vars and args:
+            guard(tx, args[0])
+        return original(builtin, tx, args, kwargs)
+
+    with (
+        around(InstructionTranslatorBase, "_load_attr", load_attribute),
+        around(variables.BuiltinVariable, "call_function", call),
+    ):
+        yield
+
+
+def deleted_weights_stay_in_python() -> Patch:
+    """Dynamo loses a module's parameter that is deleted and then set again."""
+
+    def call(original: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if builtin.fn is delattr and isinstance(module := args[0].realize(), variables.UnspecializedNNModuleVariable):
+            name = args[1].as_python_constant() if args[1].is_python_constant() else None
+            if any(name in vars(module.value).get(table, ()) for table in ("_parameters", "_buffers", "_modules")):
+                break_graph("A module's parameter, buffer or child is deleted")
+        return original(builtin, tx, args, kwargs)
+
+    return around(variables.BuiltinVariable, "call_function", call)
+
+
 def cached_functions_keep_their_results() -> Patch:
     """Dynamo passes over `functools.cache`. That is harmless only if the result is as good as any equal one."""
 
