@@ -96,7 +96,7 @@ class ORTModule(nn.Module):
         forward = _with_signature_of(state["module"], capture.through_own_call())
         vars(self).update(state, _ort_capture=capture, _ort_forward=forward, forward=forward)
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         """Libraries decide by a model's class how to train and save it. `type()` still tells the truth."""
         return type(self.module)
@@ -163,10 +163,10 @@ class ORTModule(nn.Module):
         return self.module[key]  # type: ignore[index]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.module[key] = value  # type: ignore[index]
+        self.module[key] = value  # type: ignore[operator]
 
     def __delitem__(self, key: Any) -> None:
-        del self.module[key]  # type: ignore[attr-defined]
+        del self.module[key]  # type: ignore[operator]
 
 
 def _delegate(name: str) -> Callable[..., Any]:

@@ -147,7 +147,7 @@ SET_UPS = {
 
 
 @pytest.mark.parametrize(
-    "framework", [x if x == "accelerate" else pytest.param(x, marks=pytest.mark.slow) for x in SET_UPS]
+    "framework", [pytest.param(x, marks=[pytest.mark.slow] * (x != "accelerate")) for x in SET_UPS]
 )
 def test_bench_stops_a_loop_after_a_few_steps(framework, tmp_path, capsys):
     (tmp_path / "train.py").write_text(LOOP.format(SET_UPS[framework]))

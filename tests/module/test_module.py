@@ -12,6 +12,7 @@ import warnings
 import pytest
 import torch
 from capture_kit import Net, Pair, by_dynamo, compiled, mlp, products_in_torch, step, wrapped
+from eager_kit import assert_as_eager, steps
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.checkpoint import checkpoint

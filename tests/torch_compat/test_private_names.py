@@ -39,7 +39,7 @@ def test_a_private_name_that_torch_has_moved_is_named(monkeypatch, name):
         ("torch._dynamo.symbolic_convert.get_funcname", speedups.quick_tracing),
         ("torch._dynamo.guards.profile_guard_manager", speedups.quick_tracing),
         ("torch.fx.experimental.sym_node.SymNode.sym_min", speedups.quick_tracing),
-        ("torch._dynamo.codegen.PyCodegen", speedups.sizes_read_directly),
+        ("torch._dynamo.bytecode_transformation.create_call_function", speedups.sizes_read_directly),
         ("torch._dynamo.utils._get_dynamo_config_for_logging", fixes.functions_allowed_in_config),
     ],
 )
