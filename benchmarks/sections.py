@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
+
 from benchmarks import graph_sizes, jobs, operators, page, stack_race, stacks, whole_steps
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, REGIONAL_INDUCTOR, Contender
@@ -12,6 +14,7 @@ from benchmarks.others import OTHERS
 from benchmarks.race import Result, Results, checked_gradient_error, race
 from benchmarks.whole_steps import EAGER_FUSED, ORT_ALONE, Check
 from benchmarks.workloads import WORKLOADS
+from ort_strategy.runtime.native import kernel_library
 
 Parts = dict[str, str]
 
@@ -31,6 +34,15 @@ def bfloat16_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     races = {name: whole_steps.race(name, [EAGER, *rivals], bfloat16=True) for name in names}
     errors = [f"{check.error / check.eagers_error:.2f}" for _, check in races.values()]
     return {"bfloat16 steps": _steps_table(races, rivals, rate, [["ORT's gradient error ÷ eager's", *errors, ""]])}
+
+
+def avx2_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
+    """On a CPU with AVX-512, both sides are held to AVX2 by the variables that docs/performance.md gives."""
+    if (getattr(kernel_library(), "isa", None), torch.backends.cpu.get_cpu_capability()) != ("avx2", "AVX2"):
+        return {}
+    races = {name: whole_steps.race(name, [EAGER, ORT]) for name in names}
+    errors = [["ORT's gradient error", *(f"{check.error:.0e}" for _, check in races.values()), ""]]
+    return {"avx2 steps": _steps_table(races, [ORT], whole_steps.best_rate(bfloat16=False), errors)}
 
 
 def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
@@ -168,6 +180,7 @@ SECTIONS = {
     for section in (
         float32_steps,
         bfloat16_steps,
+        avx2_steps,
         inductor_steps,
         workloads,
         others,

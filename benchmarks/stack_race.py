@@ -31,16 +31,18 @@ class Outcome:
 
 
 def race(name: str) -> Outcome:
-    """The two sides take turns, a step at a time."""
+    """The two sides take turns, a step at a time. A third run draws eager's dropout masks, and is compared with it."""
     with (
         tempfile.TemporaryDirectory() as caches,
         worker.fresh_process(Path(caches)) as eager,
         worker.fresh_process(Path(caches)) as ort,
+        worker.fresh_process(Path(caches)) as compared,
     ):
         eager(_start, name, False)
         ort(_start, name, True)
         speeds = [eager(_step) / ort(_step) for _ in range(STEPS)][_WARM_UP_STEPS:]
-        (expected, _), (actual, report) = eager(_finish), ort(_finish)
+        (expected, _), (_, report) = eager(_finish), ort(_finish)
+        actual = compared(_change_with_eagers_masks, name)
     return Outcome(speeds, float((actual - expected).norm() / expected.norm()), report)
 
 
@@ -48,7 +50,6 @@ class _Training:
     """Runs a library's own loop in a thread, which waits for its turn after each step of the optimizer."""
 
     def __init__(self, name: str, on_ort: bool) -> None:
-        os.environ["ORT_STRATEGY_TORCH_RNG"] = "1"  # Both sides then draw the same dropout masks.
         lightning.seed_everything(0, verbose=False)
         self.model, self._train = STACKS[name](on_ort)
         self.before = _trained_weights(self.model)
@@ -89,6 +90,17 @@ def _step() -> float:
 def _finish() -> tuple[torch.Tensor, Any]:
     _training.step()  # What the library does after its last step.
     return _trained_weights(_training.model) - _training.before, ort_strategy.report()
+
+
+def _change_with_eagers_masks(name: str) -> torch.Tensor:
+    os.environ["ORT_STRATEGY_TORCH_RNG"] = "1"
+    _start(name, True)
+    for _ in range(STEPS):
+        _step()
+    change, report = _finish()
+    if not report.ort_calls:
+        raise RuntimeError(f"{name} did not run on ONNX Runtime")
+    return change
 
 
 def _trained_weights(model: nn.Module) -> torch.Tensor:

@@ -43,11 +43,9 @@ def called_module(entry_frame: Any) -> nn.Module | None:
 
 def name_of(target: object) -> str:
     """Of a module or a function that is called."""
+    if isinstance(target, types.MethodType) and not hasattr(type(target.__self__), target.__name__):
+        target = target.__self__  # A function that a trainer sets as `forward` may have any name.
     name = target.__class__.__name__  # A wrapper gives that of the model inside.
-    if isinstance(target, types.MethodType) and isinstance(target.__self__, nn.Module):
-        # A function that a trainer sets as `forward` may have any name.
-        is_forward = target.__name__ not in dir(type(target.__self__)) or target.__name__ == "_forward_unimplemented"
-        return name_of(target.__self__) if is_forward else target.__qualname__
     return name if isinstance(target, nn.Module) else getattr(target, "__qualname__", name)
 
 

@@ -131,13 +131,13 @@ class FrameConverter:
                 return _NEVER_NOR_BELOW
             if code in self._stateful or skip_rules.is_bookkeeping(code):
                 return _NOT_NOW_NOR_BELOW
-            if {"autograd", "grad"}.issubset(code.co_names):  # It may want the gradient of any of its values.
-                return _NOT_NOW
             if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
                 return _NEVER
             # What autograd calls is a Function that could not be traced, a backward, or a hook.
             if sys._getframe(1).f_code.co_filename in _AUTOGRAD:
                 return _NEVER_NOR_BELOW
+            if {"autograd", "grad"}.issubset(code.co_names):  # It may want the gradient of any of its values.
+                return _NOT_NOW
         owner = owner_of(frame.f_locals)
         history = self._ownerless if owner is None else self._histories.setdefault(owner, _History())
         key = code, torch.is_grad_enabled()

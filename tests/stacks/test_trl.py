@@ -50,6 +50,7 @@ def test_sft(way, lora, tmp_path, monkeypatch):
     assert_same_change(start, weights(eager), weights(model))
     found = report(model)
     assert found.arithmetic.on_ort >= 0.9 * found.arithmetic.total > 0 and found.exports <= 2, str(found)
+    assert found.graphs[0].region.endswith("ForCausalLM") and not found.graph_breaks
     tokens = torch.randint(2, 50, (4, 9))
     steps = [
         products_in_torch(lambda: model(input_ids=tokens, labels=tokens, fused_lm_head=True).loss.backward())

@@ -151,7 +151,7 @@ class Part {
     return {b_.from(block.first_depth, block.first_column), block.size.depth, block.size.columns};
   }
 
-  // Rows of `a` that are read in place are taken a strip at a time. Others are packed into `panels`, the whole band at once.
+  // `a` is read in place a strip at a time, or else packed into `panels`, the whole band at once.
   void multiply_band(int64_t top, const Block& block, float* panels, const PackedMatrix& b, Lookahead& next_b) const {
     const bool packs = !is_read_in_place(a_);
     const int64_t depth = block.size.depth, steps = ceil_div(depth, kPerStep), stride = panel_stride(steps);
@@ -242,8 +242,8 @@ void in_parts(Threads threads, ProductSize size, Operand a, Operand b, Result re
 
   const Blocks blocks(size, Part<Operand>::kPerStep);
   const int64_t bands = ceil_div(size.rows, kRowsPerBand);
-  if (size.columns <= kNarrowColumns && blocks.count() == blocks.down() && bands <= threads.count() && blocks.down() >= 4 * bands)
-    return by_depth(threads, blocks, a, b, result);
+  const bool is_small = size.columns <= kNarrowColumns && blocks.count() == blocks.down() && bands <= threads.count();
+  if (is_small && blocks.down() >= 4 * bands) return by_depth(threads, blocks, a, b, result);
 
   const ProductSize most = choose_part_size(size, threads.count(), !is_read_in_place(a));
   std::deque<Part<Operand>> parts;
