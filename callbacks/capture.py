@@ -57,10 +57,6 @@ class ORTCallback(Callback):
         if self.wrapping:
             self.wrapping.begin_step(training=True)
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if self.wrapping:
-            self.wrapping.note_loss(loss)
-
     def _wrap(self, trainer: Any, pl_module: Any) -> None:
         """Not in `setup`, which comes before `configure_model` has built and sharded the model."""
         if self.wrapping or isinstance(trainer.strategy, ORTStrategy):

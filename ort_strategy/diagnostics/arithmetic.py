@@ -5,6 +5,7 @@ profiler. So a few calls are sampled.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter
@@ -25,11 +26,12 @@ BACKWARD_FACTOR = 2
 """What backward costs, as a multiple of forward, if every operand needs a gradient."""
 
 REPLAY = "backward with create_graph=True or batched gradients"
+STEP = "the code between the calls of modules"
+OUR_FUNCTION = "ORTFunction"
 
 _ON_PURPOSE = "ort_strategy::on_purpose"
 _CALL = "ort_strategy::call of "
 _IN_GRAPH = "ort_strategy::graph"
-_OUR_FUNCTION = "ORTFunction"
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "_grouped_mm": 0, "grouped_mm_fallback": 0}
 
 
@@ -85,17 +87,17 @@ class Uncaptured(NamedTuple):
 
 @dataclass
 class Sample:
-    """One outermost call."""
+    """One outermost call, or what a step does between such calls."""
 
     graphs: list[tuple[GraphArithmetic, Mapping[sympy.Symbol, Any]]] = field(default_factory=list)
     in_custom_operators: int = 0
     outside: Counter[Uncaptured] = field(default_factory=Counter)
-    on_change: Callable[[], None] = lambda: None
+    on_backward: Callable[[], None] = lambda: None
+    """Called in the backward of each of its graphs."""
 
     def add_replay(self, graph: GraphArithmetic, sizes: Mapping[sympy.Symbol, Any]) -> None:
         """Torch runs the graph's forward and backward again, and then differentiates that backward."""
         self.outside[Uncaptured("a whole graph", REPLAY, on_purpose=False)] += 2 * _value(graph.total, sizes)
-        self.on_change()
 
 
 @dataclass(frozen=True)
@@ -135,18 +137,10 @@ def can_sample() -> bool:
     return active_sample.get() is None and profiler.is_free()
 
 
-@contextlib.contextmanager
-def sampled() -> Iterator[Sample]:
-    """The sample is complete when the block ends."""
-    sample = Sample()
-    token = active_sample.set(sample)
-    try:
-        with profiler.operator_calls() as calls:
-            yield sample
-    finally:
-        active_sample.reset(token)
+def count_calls(calls: Sequence[profiler.OperatorCall], sample: Sample) -> None:
+    """Add what the profiler has seen to the graphs that `sample` has noted."""
     # The profiler names a call of an autograd.Function after its class.
-    functions = {call.name for call in calls if call.has_gradient and "::" not in call.name} - {_OUR_FUNCTION}
+    functions = {call.name for call in calls if call.has_gradient and "::" not in call.name} - {OUR_FUNCTION}
     graphs = iter(sample.graphs)
     for call in calls:
         backward_in_python = torch.is_grad_enabled() and not functions.isdisjoint(_in_innermost_call(call))
@@ -173,7 +167,7 @@ def _in_innermost_call(call: profiler.OperatorCall) -> Iterator[str]:
 
 def _uncaptured(call: profiler.OperatorCall) -> Uncaptured:
     op = next((each for each in call.callers if each.startswith("aten::")), call.name)
-    owner = next((each for each in reversed(call.callers) if each.startswith(_CALL)), "").removeprefix(_CALL)
+    owner = next((each for each in reversed(call.callers) if each.startswith(_CALL)), STEP).removeprefix(_CALL)
     return Uncaptured(op, owner, _ON_PURPOSE in call.callers)
 
 
@@ -191,14 +185,14 @@ def in_call(name: str) -> contextlib.AbstractContextManager[Any]:
 
 def shown_in_samples(op: Any) -> Callable[..., Any]:
     """From 2.15, the profiler does not see the call of an operator that is written in Python."""
+    return op if getattr(op, "namespace", "aten") == "aten" else functools.partial(_call_by_name, op)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if active_sample.get() is None:
-            return op(*args, **kwargs)
-        with torch.profiler.record_function(op.name().partition(".")[0]):
-            return op(*args, **kwargs)
 
-    return op if getattr(op, "namespace", "aten") == "aten" else call
+def _call_by_name(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if active_sample.get() is None:
+        return op(*args, **kwargs)
+    with torch.profiler.record_function(op.name().partition(".")[0]):
+        return op(*args, **kwargs)
 
 
 def on_purpose() -> contextlib.AbstractContextManager[Any]:

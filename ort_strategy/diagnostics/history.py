@@ -1,46 +1,30 @@
 """Finds the arithmetic that a step does between the calls of its modules, in the autograd history of its loss."""
 
-import contextlib
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
-
-from ort_strategy.diagnostics.arithmetic import Uncaptured, operations
-from ort_strategy.torch_compat.private import next_sequence_number
-
-STEP = "the code between the calls of modules"
+from ort_strategy.diagnostics.arithmetic import OUR_FUNCTION, STEP, Uncaptured, operations
+from ort_strategy.diagnostics.statistics import Statistics
+from ort_strategy.diagnostics.steps import recent_calls
 
 # The operator of each kind of node, and the position of its left operand.
 _PRODUCTS = {"Mm": ("mm", 0), "Bmm": ("bmm", 0), "Addmm": ("addmm", 1), "Baddbmm": ("baddbmm", 1)}
 
-recent_calls = deque[range](maxlen=4096)
-"""The sequence numbers of the nodes that were made inside each captured call, of any model."""
 
-
-@contextlib.contextmanager
-def as_part_of_a_call() -> Iterator[None]:
-    """For work that a call's own sample counts."""
-    first_node = next_sequence_number()
-    yield
-    if nodes := range(first_node, next_sequence_number()):
-        recent_calls.append(nodes)
-
-
-def between_calls(loss: Tensor) -> Counter[Uncaptured]:
-    """Work with no gradient leaves no node."""
-    counts, calls = Counter[Uncaptured](), list(recent_calls)
-    for node in nodes_under(loss):
+def between_calls(roots: Iterable[Any]) -> tuple[Counter[Uncaptured], set[Statistics]]:
+    """That work, and the models whose calls it lies between. Work with no gradient leaves no node."""
+    counts, models, calls = Counter[Uncaptured](), set[Statistics](), list(reversed(recent_calls))
+    for node in nodes_from(roots):
         op, count = _arithmetic(node)
-        if count and not any(node._sequence_nr() in call for call in calls):
+        if not count and op != OUR_FUNCTION:
+            continue
+        if call := next((call for call in calls if node._sequence_nr() in call.nodes), None):
+            models.add(call.model)
+        elif count:
             counts[Uncaptured(f"aten::{op}", STEP, on_purpose=False)] += count
-    return counts
-
-
-def nodes_under(x: Tensor) -> Iterator[Any]:
-    return nodes_from([x.grad_fn])
+    return counts, models
 
 
 def nodes_from(nodes: Iterable[Any]) -> Iterator[Any]:

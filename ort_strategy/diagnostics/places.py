@@ -5,13 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ort_strategy.diagnostics import cures
-from ort_strategy.diagnostics.arithmetic import REPLAY, Arithmetic, Sample
-from ort_strategy.diagnostics.history import STEP
+from ort_strategy.diagnostics.arithmetic import REPLAY, STEP, Arithmetic, Sample
 from ort_strategy.diagnostics.statistics import Remark, Statistics
 
 _UNKNOWN = Remark("No graph break was recorded", "", "Look among the report's fallbacks for the whole graph.")
 _WITHOUT_A_BREAK = {
-    STEP: Remark("Only calls of modules are captured", "", "Move that code into a module's forward."),
+    STEP: Remark(
+        "Only the calls of a model that was wrapped or prepared are captured",
+        "",
+        "Move that code into a module's forward, and wrap any other model, such as a teacher, in an ORTModule.",
+    ),
     REPLAY: Remark(
         "ONNX Runtime cannot give those, so torch runs the graph again",
         "",

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torch import nn
@@ -19,12 +19,13 @@ from ort_strategy.diagnostics.statistics import (
     Statistics,
     find_enclosing_statistics,
     find_statistics,
+    samples_of,
 )
 from ort_strategy.torch_compat.modules import named_tree
 
 T = TypeVar("T")
 
-_SCOPE = "A model that was not wrapped or prepared, such as a frozen teacher, runs in torch and may not be counted."
+_SCOPE = "Work with no gradient between the model's calls, such as a teacher's, is not counted."
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Report:
     limits_reached: tuple[Remark, ...]
     arithmetic: Arithmetic | None = None
     places: tuple[Place, ...] = ()
+    _has_profiled_steps: bool = field(default=False, repr=False)
 
     @property
     def exports(self) -> int:
@@ -85,7 +87,7 @@ class Report:
             _fallback_table("in torch on purpose", [f for f in self.fallbacks if f.deliberate]),
             _table(("graph break", "source"), [(r.reason, r.source) for r in self.graph_breaks]),
             _table(("export limit reached", "source"), [(r.reason, r.source) for r in self.limits_reached]),
-            _SCOPE if self.arithmetic else "",
+            _SCOPE if self.arithmetic and not self._has_profiled_steps else "",
         ]
         return "\n\n".join(filter(None, sections))
 
@@ -125,6 +127,7 @@ def report(module: nn.Module | None = None) -> Report:
         places=tuple(costly_places(samples, all_statistics)),
         graph_breaks=_distinct(statistics.graph_breaks for statistics in all_statistics),
         limits_reached=_distinct(statistics.limits_reached for statistics in all_statistics),
+        _has_profiled_steps=any(statistics.has_profiled_steps for statistics in all_statistics),
     )
 
 
@@ -136,11 +139,10 @@ def _all_statistics_under(root: nn.Module) -> list[Statistics]:
     return list(dict.fromkeys(all_statistics))
 
 
-def _samples_of_a_step(all_statistics: Iterable[Statistics]) -> list[Sample]:
+def _samples_of_a_step(models: Sequence[Statistics]) -> list[Sample]:
     """Those with gradients. If they show no work, as when it is all inside backward, the others too."""
-    samples = {key: sample for statistics in all_statistics for key, sample in statistics.samples.items()}
-    training = [sample for (_, has_gradients), sample in samples.items() if has_gradients]
-    return training if Arithmetic.of(training).total else list(samples.values())
+    training = samples_of(models, has_gradients=True)
+    return training if Arithmetic.of(training).total else training + samples_of(models, has_gradients=False)
 
 
 def _outside_graphs(samples: Sequence[Sample]) -> list[Fallback]:

@@ -1,5 +1,6 @@
 """The running record of what was exported and what ran, from which reports are made."""
 
+from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -59,6 +60,10 @@ class Statistics:
     """Whole calls that never became a graph."""
     samples: dict[tuple[int, bool], Sample] = field(default_factory=dict)
     """The latest for each module or function that is called, with gradients and without."""
+    between_calls: dict[frozenset["Statistics"], Sample] = field(default_factory=dict)
+    """The latest for each set of models that a training step has called."""
+    has_profiled_steps: bool = False
+    has_warned_of_share: bool = False
 
     def count_ort_calls(self, calls: int) -> None:
         statistics: Statistics | None = self
@@ -94,6 +99,22 @@ class Statistics:
 
     def _lineage(self) -> list["Statistics"]:
         return [self] if self.parent is None else [self, *self.parent._lineage()]
+
+
+def samples_of(models: Collection[Statistics], *, has_gradients: bool) -> list[Sample]:
+    """What lies between the calls of several models is left out, unless all of them are asked for."""
+    samples: dict[object, Sample] = {}
+    for model in models:
+        samples |= {key: sample for key, sample in model.samples.items() if key[1] == has_gradients}
+        for called, sample in model.between_calls.items():
+            if has_gradients and (model is PROCESS or called.issubset(models)):
+                samples[called] = sample
+    return list(samples.values())
+
+
+def add_between_calls(models: Collection[Statistics], sample: Sample) -> None:
+    for statistics in (*models, PROCESS):
+        statistics.between_calls[frozenset(models)] = sample
 
 
 def _add(entries: list, entry: object) -> None:

@@ -14,8 +14,8 @@ from torch import nn
 
 from ort_strategy.debug import DebugOptions
 from ort_strategy.diagnostics.arithmetic import active_sample, in_call, on_purpose
-from ort_strategy.diagnostics.history import as_part_of_a_call
 from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
+from ort_strategy.diagnostics.steps import as_call_of
 from ort_strategy.dynamo import modes
 from ort_strategy.dynamo.cache_scopes import SCOPE
 from ort_strategy.dynamo.call_hooks import active_tracer, is_inner_call, untraced, waiting_tracer
@@ -57,9 +57,10 @@ class Tracer:
             if not outermost:
                 with contextlib.nullcontext() if active_sample.get() is None else in_call(name_of(target)):
                     return self._dispatch(target, args, kwargs)
-            if self.sampler.is_due(target) and not modes.reason_for_torch(kwargs):
-                return self.sampler.sample(target, functools.partial(self._call_outermost, target, args, kwargs))
-            return self._call_outermost(target, args, kwargs)
+            with as_call_of(self.statistics):
+                if self.sampler.is_due(target) and not modes.reason_for_torch(kwargs):
+                    return self.sampler.sample(target, functools.partial(self._call_outermost, target, args, kwargs))
+                return self._call_outermost(target, args, kwargs)
         finally:
             if inner_token:
                 is_inner_call.reset(inner_token)
@@ -70,8 +71,7 @@ class Tracer:
 
     def _call_outermost(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         try:
-            with as_part_of_a_call():
-                result = self._dispatch(target, args, kwargs)
+            result = self._dispatch(target, args, kwargs)
         except BaseException:
             self._converter.pending_breaks.forget()
             raise

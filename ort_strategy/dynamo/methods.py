@@ -1,43 +1,38 @@
-"""Capturing a method of one module, in a way that can be undone."""
+"""Standing in for a method of one object, in a way that can be undone."""
 
 import functools
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
-import torch
-
-from ort_strategy.dynamo.call_hooks import active_tracer, untraced
-from ort_strategy.dynamo.tree import CapturedTree
+from ort_strategy.dynamo.call_hooks import untraced
 
 
-@contextmanager
-def captured_method(tree: CapturedTree, name: str) -> Iterator[None]:
-    """Within this block, the method `name` of the tree's root is captured as a whole, unless its caller is."""
-    attributes = vars(tree.root)
-    displaced = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = stand_in = _CapturedMethod(tree, name)
-    try:
-        yield
-    finally:
-        if attributes.get(name) is stand_in:
-            del attributes[name]
-            attributes.update(displaced)
+class StandIn:
+    """Until `remove()`, or the end of a `with` block, `wrapper` is called with the method and then its arguments."""
 
-
-class _CapturedMethod:
-    def __init__(self, tree: CapturedTree, name: str) -> None:
-        self.tree = tree
-        self.method = getattr(tree.root, name)
-        functools.update_wrapper(self, self.method, updated=())
+    def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        self._attributes, self._name, self._wrapper = vars(owner), name, wrapper
+        self._displaced = {name: self._attributes[name]} if name in self._attributes else {}
+        self._method = getattr(owner, name)
+        functools.update_wrapper(self, self._method, updated=())
+        self._attributes[name] = self
 
     @untraced
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or active_tracer.get() is not None:
-            return self.method(*args, **kwargs)
-        return self.tree.call(self.method, *args, **kwargs)
+        return self._wrapper(self._method, *args, **kwargs)
+
+    def remove(self) -> None:
+        if self._attributes.get(self._name) is self:
+            del self._attributes[self._name]
+            self._attributes.update(self._displaced)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
 
     def __reduce__(self) -> Any:
-        """A copy of the module gets the plain method, bound to the copy."""
-        return operator.getitem, ((self.method,), 0)
+        """A copy of the owner gets the plain method, bound to the copy."""
+        return operator.getitem, ((self._method,), 0)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ort_strategy.diagnostics.arithmetic import not_sampled
-from ort_strategy.diagnostics.history import nodes_under
+from ort_strategy.diagnostics.history import nodes_from
 from ort_strategy.torch_compat.private import DisableTorchFunctionSubclass, pytree
 
 Function = Callable[..., Any]
@@ -137,4 +137,6 @@ def _has_same_history(plain: Tensor, labelled: Tensor) -> bool:
 
 def _operators(x: Tensor) -> Counter[str]:
     """Less the changes of class, and the views that autograd makes anew after a change in place."""
-    return Counter(node.name() for node in nodes_under(x) if not node.name().startswith(("Alias", "AsStrided")))
+    return Counter(
+        node.name() for node in nodes_from([x.grad_fn]) if not node.name().startswith(("Alias", "AsStrided"))
+    )

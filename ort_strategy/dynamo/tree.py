@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ort_strategy.diagnostics.statistics import note_part_of, statistics_of
-from ort_strategy.dynamo.call_hooks import CallHook
+from ort_strategy.dynamo.call_hooks import CallHook, active_tracer, untraced
 from ort_strategy.dynamo.calls import Tracer
+from ort_strategy.dynamo.methods import StandIn
 from ort_strategy.dynamo.model import ModuleTest
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.modules import Outline
@@ -41,6 +43,7 @@ class CapturedTree:
         self._look_through = look_through
         tracers: dict[Options, Tracer] = _TRACERS.setdefault(root, {})
         self.tracer = tracers.get(options) or tracers.setdefault(options, Tracer(root, options, statistics_of(root)))
+        self.tracer.sampler.answers_for_steps = True
         self._outline: Outline | None = None
         self._call_hooks: list[CallHook] = []
         self.refresh()
@@ -63,9 +66,16 @@ class CapturedTree:
         while self._call_hooks:
             self._call_hooks.pop().leave(self)
 
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run a function, such as a whole training step, with the tree's graphs and statistics."""
-        return self.tracer.call(function, args, kwargs)
+    def capturing(self, method: str) -> StandIn:
+        """Capture this method of the root as a whole, such as a training step, unless its caller is captured."""
+
+        @untraced
+        def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or active_tracer.get() is not None:
+                return function(*args, **kwargs)
+            return self.tracer.call(function, args, kwargs)
+
+        return StandIn(self.root, method, call)
 
     def looks_through(self, module: nn.Module) -> bool:
         return self._look_through is not None and self._look_through(module)

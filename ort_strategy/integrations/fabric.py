@@ -14,7 +14,6 @@ from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES
 from ort_strategy.integrations.deferred import DeferredStrategy
-from ort_strategy.integrations.losses import sample_losses
 from ort_strategy.integrations.optimizers import fuse_if_stock
 from ort_strategy.integrations.wrapping import is_metric, is_redirected, keep_bookkeeping_in_python
 from ort_strategy.options import Options, as_options
@@ -45,8 +44,7 @@ class ORTFabricStrategy(DeferredStrategy, Strategy):
     def setup_module(self, module: nn.Module) -> Any:
         # Fabric has no teardown, so the capture lasts as long as the module.
         keep_bookkeeping_in_python()
-        tree = CapturedTree(module, self.options, leave_out=is_metric, look_through=is_redirected)
-        sample_losses(self, tree.tracer.sampler)
+        CapturedTree(module, self.options, leave_out=is_metric, look_through=is_redirected)
         CallHook.of(module).show_to_dynamo()  # So that a later `torch.compile` does not pass it by in silence.
         if self.is_global_zero:
             announce_exports(statistics_of(module), print)

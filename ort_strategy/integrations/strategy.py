@@ -50,8 +50,6 @@ class ORTStrategy(DeferredStrategy, Strategy):
             return super().training_step(*args, **kwargs)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if "wrapping" in vars(self):
-            self.wrapping.note_loss(closure_loss)
         with self._step():
             return super().backward(closure_loss, *args, **kwargs)
 

@@ -5,9 +5,7 @@ checkpointed, or whose loop has a graph break. So the wrapper that `torch.compil
 """
 
 import functools
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import FrameType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
@@ -20,7 +18,7 @@ from ort_strategy.dynamo.call_hooks import untraced
 from ort_strategy.dynamo.calls import Capture, Tracer
 from ort_strategy.dynamo.causes import FIRST_CALL, is_library
 from ort_strategy.dynamo.user_frames import UserFrame
-from ort_strategy.integrations.accelerate import capture_prepared, preparing_accelerator
+from ort_strategy.integrations.accelerate import capture_prepared, is_being_prepared
 from ort_strategy.options import Options, as_options
 from ort_strategy.torch_compat.compiled import (
     Forward,
@@ -30,6 +28,7 @@ from ort_strategy.torch_compat.compiled import (
     on_compiled_modules,
 )
 from ort_strategy.torch_compat.dynamo import keep_untraced
+from ort_strategy.torch_compat.stacks import stack
 
 _TRACERS_OF_BLOCKS = WeakIdKeyDictionary()
 
@@ -58,7 +57,7 @@ def _take_over_unless_whole(options: Any) -> None:
 
     So it is left to Dynamo for as long as one graph serves. Otherwise it is captured from its next call on.
     """
-    if (found := module_compiled_in_place(_callers())) is None:
+    if (found := module_compiled_in_place(stack())) is None:
         return
     (module, context, inner_frames), frame = found, UserFrame.current()
     is_outermost = frame.owner in (module, None) and all(is_library(x.f_code.co_filename) for x in inner_frames)
@@ -72,8 +71,7 @@ def _forward_for(wrapper: nn.Module, context: Any) -> Forward | None:
     if compiler is not ort:
         return None
     options = keywords.get("options")
-    accelerator = preparing_accelerator(_callers())
-    captured = [] if accelerator is None else [capture_prepared(wrapper._orig_mod, as_options(options), accelerator)]
+    captured = [capture_prepared(wrapper._orig_mod, as_options(options))] if is_being_prepared() else []
 
     @untraced
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -89,7 +87,7 @@ def _forward_for(wrapper: nn.Module, context: Any) -> Forward | None:
 def _capture(wrapper: nn.Module, options: Options) -> Forward:
     outer: Any = wrapper._orig_mod
     if getattr(outer, "_is_accelerate_prepared", False):
-        return capture_prepared(outer, options, None)
+        return capture_prepared(outer, options)
     module = outer.module if isinstance(outer, DistributedDataParallel) else outer
     shared = _tracer_of_blocks(wrapper, options)
     capture = Capture(module, shared) if shared else Capture.of(module, options, statistics_of(module))
@@ -98,7 +96,7 @@ def _capture(wrapper: nn.Module, options: Options) -> Forward:
 
 def _tracer_of_blocks(wrapper: nn.Module, options: Options) -> Tracer | None:
     """If the parts of a model are compiled one by one, they have one tracer, so that like blocks share their graphs."""
-    callers = [frame.f_locals["self"] for frame in _callers() if frame.f_code is nn.Module._call_impl.__code__]
+    callers = [frame.f_locals["self"] for frame in stack() if frame.f_code is nn.Module._call_impl.__code__]
     for model in reversed(callers):
         wrappers = [part for part in model.modules() if is_wrapper(part)]
         if len(wrappers) > 1 and wrapper in wrappers and not isinstance(model, DistributedDataParallel):
@@ -109,9 +107,3 @@ def _tracer_of_blocks(wrapper: nn.Module, options: Options) -> Tracer | None:
             note_part_of(wrapper, tracers[options].statistics)
             return tracers[options]
     return None
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame := frame and frame.f_back:
-        yield frame

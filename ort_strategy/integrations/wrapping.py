@@ -9,11 +9,11 @@ from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ort_strategy.diagnostics.progress import announce_exports
 from ort_strategy.diagnostics.statistics import statistics_of
-from ort_strategy.dynamo.methods import captured_method
+from ort_strategy.dynamo.methods import StandIn
 from ort_strategy.dynamo.sizes import symbolic_integers
 from ort_strategy.dynamo.skip_rules import count_as_bookkeeping
 from ort_strategy.dynamo.tree import CapturedTree
@@ -60,19 +60,18 @@ class Wrapping:
         self._unfusers = [fuse_if_stock(optimizer) for optimizer in module.trainer.optimizers]
         announce_exports(statistics_of(module), module.print)
 
-    def note_loss(self, loss: Tensor) -> None:
-        """Before backward."""
-        self._tree.tracer.sampler.sample_loss(loss)
-
     def begin_step(self, training: bool = False) -> None:
         self.end_step()
         self._tree.refresh()  # A hook may have replaced a child.
         self._step, self._training = ExitStack(), training
         self._step.enter_context(self._counters)
         if training and self.options.capture == "step":
-            self._step.enter_context(captured_method(self._tree, "training_step"))
-        elif self._calls_forward:
-            self._step.enter_context(captured_method(self._tree, "forward"))
+            self._step.enter_context(self._tree.capturing("training_step"))
+            return
+        if training and (sampler := self._tree.tracer.sampler).is_step_due():
+            self._step.enter_context(StandIn(self.module, "training_step", sampler.sample_step))
+        if self._calls_forward:
+            self._step.enter_context(self._tree.capturing("forward"))
 
     def end_step(self) -> None:
         if self._step is not None:

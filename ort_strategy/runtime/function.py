@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 
 from ort_strategy.diagnostics.arithmetic import GraphArithmetic, active_sample, in_graph
-from ort_strategy.diagnostics.history import as_part_of_a_call
 from ort_strategy.diagnostics.statistics import active_statistics
+from ort_strategy.diagnostics.steps import as_call_of
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
 from ort_strategy.runtime.arena import Demand
@@ -136,10 +136,13 @@ class ORTFunction(torch.autograd.Function):
             return _handed_on(ctx, [None] * runner.signature.arguments)
         check_unchanged(runner.assumed_globals, ctx.globals)
         arguments = _saved_values(ctx, present)
-        if torch.is_grad_enabled() or any(x is not None and is_batched(x) for x in gradients):
-            if ctx.sample:
+        replays = torch.is_grad_enabled() or any(x is not None and is_batched(x) for x in gradients)
+        if ctx.sample:
+            if replays:
                 ctx.sample.add_replay(runner.arithmetic, ctx.bindings)
-            with as_part_of_a_call():
+            ctx.sample.on_backward()
+        if replays:
+            with as_call_of(ctx.statistics):
                 return _handed_on(ctx, runner.replay.gradients(ctx.arguments, gradients))
         if not keeps_graph():
             _release(ctx, present)

@@ -4,11 +4,9 @@ A result that the graph also uses itself gets gradient from both sides, but auto
 """
 
 import functools
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,11 +15,10 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Signature, Value, values_in
 from ort_strategy.runtime.input_hooks import OUR_HOOK, hook_table
 from ort_strategy.torch_compat.private import current_graph_task_id, execution_engine
+from ort_strategy.torch_compat.stacks import inputs_of_grad
 
 # These hook every output to learn that backward has begun, and do not look at the gradient.
 _FRAMEWORKS = ("torch.distributed.", "lightning.", "lightning_fabric.", "deepspeed.")
-
-_GRAD, _BACKWARD = torch.autograd.grad.__code__, torch.autograd.backward.__code__
 
 InnerUses = Mapping[int, tuple[int, ...]]
 """For each differentiable result that leads to or follows from another within the graph, those that it leads to."""
@@ -83,7 +80,7 @@ def _note_arrival(
     gradient: torch.Tensor | None,
 ) -> None:
     if gradient is not None:
-        for wanted in _inputs_of_grad():
+        for wanted in inputs_of_grad():
             if any(wanted is results[used]() and position in later for used, later in inner_uses.items()):
                 raise _partial_gradient("autograd.grad() was asked for the gradient of")
         # A GPU's thread cannot see that call. There it shows in gradients that arrive for a backward that never runs.
@@ -91,17 +88,6 @@ def _note_arrival(
         if len(arrived) > 1:
             check = functools.partial(_refuse_if_partial, inner_uses, arrived)
             execution_engine.queue_callback(check)
-
-
-def _inputs_of_grad() -> Sequence[Any]:
-    """Those of the `torch.autograd.grad` that has started this pass on this thread, if one has."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code not in (_GRAD, _BACKWARD):
-        frame = frame.f_back
-    if frame is None or frame.f_code is _BACKWARD:
-        return ()
-    inputs: Sequence[Any] = frame.f_locals.get("inputs_tuple") or frame.f_locals["inputs"]  # By torch's release.
-    return inputs
 
 
 def _refuse_if_partial(inner_uses: InnerUses, arrived: Arrivals) -> None:

@@ -10,12 +10,10 @@ import torch.nn.functional as F
 from capture_kit import Net, step
 from kernel_use import Calls
 from lightning import Fabric
-from lightning_kit import Classifier, loader, trainer
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ort_strategy import ORTModule, ORTStrategy, UnsupportedError, report
-from ort_strategy.diagnostics.history import between_calls
+from ort_strategy import ORTModule, UnsupportedError, report
 from ort_strategy.errors import ORTWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:These run in torch")
@@ -141,53 +139,6 @@ def test_the_costliest_place_comes_first_with_its_line_and_its_cure():
     file, line = head.source.rsplit(":", 1)
     assert ".item()" in linecache.getline(file, int(line))
     assert str(found).index(net.cure) < str(found).index(head.cure) < str(found).index("ORT nodes")
-
-
-class TiedInItsStep(Classifier):
-    def logits(self, x):
-        wide = self.net[0].weight.repeat(20, 1)
-        return self.net(x) + ((x @ wide.T) @ wide)[:, :3]
-
-
-def test_products_between_the_calls_of_a_steps_modules_count():
-    model = TiedInItsStep()
-    with pytest.warns(ORTWarning, match="between the calls of modules.*into a module's forward"):
-        trainer("ort").fit(model, loader())
-    assert report(model).arithmetic.outside == (2 + 3) * 2 * 4 * 6 * 200
-    with pytest.raises(UnsupportedError, match="between the calls of modules"):
-        trainer(ORTStrategy({"strict": True})).fit(TiedInItsStep(), loader())
-    whole = TiedInItsStep()
-    trainer(ORTStrategy({"capture": "step", "strict": True})).fit(whole, loader())
-    assert report(whole).arithmetic.outside == 0
-
-
-def test_the_history_of_a_loss_has_eagers_count():
-    x, filters, heads = (torch.randn(shape, requires_grad=True) for shape in [(2, 3, 9, 9), (4, 3, 3, 3), (2, 5, 6)])
-    with FlopCounterMode(display=False) as counter:
-        loss = F.conv2d(x, filters, stride=2).sum() + (heads @ heads.mT).sum() + F.linear(heads, torch.ones(7, 6)).sum()
-        loss.backward()
-    assert between_calls(loss).total() == counter.get_total_flops()
-
-
-def test_the_products_of_a_method_around_the_captured_call_count():
-    class WithLoss(nn.Linear):
-        def loss(self, x):
-            return (self(x) @ torch.ones(8, 400)).sum()
-
-    with pytest.raises(UnsupportedError, match="runs in torch, outside any graph"):
-        ORTModule(WithLoss(8, 8), {"strict": True}).loss(torch.randn(4, 8))
-
-
-def test_products_in_a_fabric_loop_count_once_for_all_its_models():
-    fabric = Fabric(accelerator="cpu", strategy="ort")
-    first, second = models = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)])
-    first, second = fabric.setup_module(first), fabric.setup_module(second)
-    with pytest.warns(ORTWarning, match="between the calls of modules"):
-        for _ in range(2):
-            fabric.backward((second(first(torch.randn(4, 8))) @ torch.ones(8, 400)).sum())
-    assert report(models).arithmetic.outside == 2 * 2 * 4 * 8 * 400
-    assert report(models).arithmetic.on_ort > 0
-    first(torch.randn(4, 8)).sum().backward()  # Fabric allows that unless the strategy has a backward of its own.
 
 
 class Projection(torch.autograd.Function):

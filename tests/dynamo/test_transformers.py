@@ -69,6 +69,6 @@ def test_generate_exports_nothing(name, whole_call):
 
     expected = decode()
     with CapturedTree(model, Options()) as tree:
-        assert torch.equal(tree.call(decode) if whole_call else decode(), expected)
+        assert torch.equal(tree.tracer.call(decode, (), {}) if whole_call else decode(), expected)
     assert report(model).exports == 0
     assert all(fallback.deliberate for fallback in report(model).fallbacks)
