@@ -79,8 +79,8 @@ def explain(failure: str, frame_locals: Mapping[str, Any], stack: Sequence[Frame
     subject = max(_PATH.findall(re.sub(r"(?<=[=,] )'[^']*'", "", check)), key=len, default=check)
     if hooks := re.fullmatch(r"(.*)\._\w*(forward|backward)\w*_hooks\w*", subject):
         return Cause(f"the hooks of {hooks[1]} changed", subject, stack, hooked=hooks[1])
-    if re.search(r"\.(size|stride|storage_offset)\(\)", check):
-        return Cause(f"{check} no longer holds", subject, stack, of_tensor=True)
+    if re.search(r"\.(size|stride|storage_offset|max)\(\)", check):
+        return Cause(f"{check.replace('.item()', '')} no longer holds", subject, stack, of_tensor=True)
     return Cause(f"{subject} changed", subject, stack)
 
 

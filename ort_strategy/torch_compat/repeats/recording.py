@@ -19,6 +19,7 @@ from ort_strategy.torch_compat.dynamo import is_literal, known
 from ort_strategy.torch_compat.guard_facts import Same, constant
 from ort_strategy.torch_compat.modes import computing_mode
 from ort_strategy.torch_compat.names import around
+from ort_strategy.torch_compat.patches.lengths import reads_of_lengths
 from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
 from ort_strategy.torch_compat.sources import untagged
 
@@ -169,9 +170,9 @@ class Recording:
 def _effects(output: Any) -> Hashable:
     """Those that are no change to a variable, and that nodes alone would not repeat."""
     shapes = output.shape_env
-    return *map(len, (output.side_effects.tensor_hooks, output.backward_state, output.random_calls)), (
-        len(shapes.var_to_range) - len(shapes.backed_var_to_val)
-    )
+    unbacked = len(shapes.var_to_range) - len(shapes.backed_var_to_val)
+    tables = output.side_effects.tensor_hooks, output.backward_state, output.random_calls
+    return *map(len, tables), unbacked, reads_of_lengths(output)
 
 
 def _with_items(found: Iterable[Any]) -> dict[int, Any]:
