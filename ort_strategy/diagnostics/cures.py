@@ -2,6 +2,8 @@
 
 import re
 
+from ort_strategy.torch_compat.dynamo import is_installed
+
 IN_FUNCTION = "A whole autograd.Function runs in torch for this one line. Rewrite the line, or use plain operators."
 IN_LOOP = "The whole function runs in Python, since this is in a loop. Make the loop's body a function or a module."
 _SKIPPED = "All under this call runs in torch. Remove torch.compiler.disable, or move the products out to the caller."
@@ -18,3 +20,12 @@ _BY_TITLE = {"subclass": _ON_SUBCLASS, "skip|disable": _SKIPPED, r"data.dependen
 def for_graph_break(title: str) -> str:
     """`title` is the first line of Dynamo's message."""
     return next((cure for pattern, cure in _BY_TITLE.items() if re.search(pattern, title, re.IGNORECASE)), OTHERWISE)
+
+
+def at(source: str, cure: str) -> str:
+    """Users do not edit a library that they have installed."""
+    return (
+        f"That line is a library's, so look for a setting that avoids it. Otherwise: {cure}"
+        if is_installed(source)
+        else cure
+    )

@@ -45,6 +45,12 @@ def costly_places(samples: Sequence[Sample], all_statistics: Iterable[Statistics
         remarks = [remark for table in tables for remark in table.get(name, ())]
         otherwise = _WITHOUT_A_BREAK.get(name, _UNKNOWN)
         remark = max(remarks, key=lambda each: each.cure in cures.KEEPS_CODE_OUT, default=otherwise)
-        return Place(name, count / Arithmetic.of(samples).total, remark.reason, remark.source, remark.cure)
+        return Place(
+            name,
+            count / Arithmetic.of(samples).total,
+            remark.reason,
+            remark.source,
+            cures.at(remark.source, remark.cure),
+        )
 
     return [place(name, count) for name, count in counts.most_common() if count]

@@ -16,6 +16,7 @@ from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.statistics import Remark
 from ort_strategy.dynamo.assumptions import GLOBAL_HOOKS, METHOD_REPLACED, SHARED_OBJECT
 from ort_strategy.dynamo.guards import GLOBAL_SETTING, REGISTRATION
+from ort_strategy.torch_compat.dynamo import is_installed
 from ort_strategy.torch_compat.modules import owner_of
 from ort_strategy.torch_compat.private import CacheEntry, get_guard_fail_reason_helper
 
@@ -130,7 +131,7 @@ def users_line(stack: Sequence[FrameSummary]) -> str:
 
 def is_library(file: str) -> bool:
     """Whether it is torch's, ours or Python's own."""
-    return file.startswith(_LIBRARIES) or (file.startswith((_PYTHON, "<frozen")) and "-packages" not in file)
+    return file.startswith(_LIBRARIES) or (file.startswith((_PYTHON, "<frozen")) and not is_installed(file))
 
 
 def _place(frame: FrameSummary) -> str:

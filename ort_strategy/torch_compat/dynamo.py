@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
 from torch import fx
@@ -74,9 +74,9 @@ def keep_untraced(function: F) -> F:
     return function
 
 
-def is_installed(code: CodeType) -> bool:
+def is_installed(file: str) -> bool:
     """Whether it is a library's, and not the user's own."""
-    return "-packages" in code.co_filename
+    return "-packages" in file
 
 
 def break_graph(reason: str) -> NoReturn:

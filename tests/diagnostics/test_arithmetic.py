@@ -188,3 +188,21 @@ def test_double_backward_counts_as_torchs_and_says_why(entry):
     found = report(model)
     assert found.arithmetic.outside == pytest.approx(sum(x.flops for x in profile.events() if "mm" in x.name), rel=0.25)
     assert len(found.places) == 1
+
+
+def test_the_cure_for_a_line_of_an_installed_library_is_first_a_setting():
+    namespace = {"in_python": in_python}
+    exec(
+        compile("def project(self, h): return in_python(h, self.weight)[:, :8]", "site-packages/x.py", "exec"),
+        namespace,
+    )
+    wrapped = ORTModule(Net(namespace["project"], weight=nn.Parameter(torch.randn(8, 8))))
+    step(wrapped, torch.randn(5, 4))
+    assert report(wrapped).places[0].cure.startswith("That line is a library's, so look for a setting")
+
+
+def test_work_that_is_all_inside_backward_is_reported():
+    model = Net()
+    wrapped, x = ORTModule(model), torch.randn(5, 4, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(wrapped, x, use_reentrant=True).sum().backward()
+    assert report(wrapped).arithmetic.on_ort > 0 == report(wrapped).arithmetic.outside

@@ -21,7 +21,7 @@ def handled_operators_stay_in_python() -> Patch:
     def create_proxy(original: Callable[..., Any], tracer: Any, kind: str, *args: Any, **kwargs: Any) -> Any:
         tx = tracer.output_graph.current_tx if kind.startswith("call_") else None
         while tx is not None and not tracer.output_graph.should_exit:
-            if not is_installed(tx.f_code) and _is_in_try(tx):
+            if not is_installed(tx.f_code.co_filename) and _is_in_try(tx):
                 break_graph("An operator is inside try and except, in code that has another graph break")
             tx = tx.parent
         return original(tracer, kind, *args, **kwargs)

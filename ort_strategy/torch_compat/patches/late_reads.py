@@ -58,7 +58,7 @@ def _module_if_steady(name: str, tx: Any) -> str | None:
     """A schedule would neither be named in capitals, nor be the state of an installed library."""
     module = tx.f_globals.get("__name__")
     can_be_checked = name in tx.f_globals and getattr(sys.modules.get(module), "__dict__", None) is tx.f_globals
-    return module if can_be_checked and (name.isupper() or is_installed(tx.f_code)) else None
+    return module if can_be_checked and (name.isupper() or is_installed(tx.f_code.co_filename)) else None
 
 
 def _may_change(value: Any, instruction: Any, operands: list[Any]) -> bool:
