@@ -27,9 +27,11 @@ struct GatherAlong : Positions {
     require_lines(x, index);
     const int64_t length = x.size(1), count = index.size(1), inner = x.size(2);
     float* const y = allocate_as(output, sizes, index.count());
-    for_each_lines(threads, index, [&](int64_t outer, int64_t begin, int64_t end) {
-      const Plane source(x, outer);
-      const Plane positions(index, outer);
+    const Planes sources(x);
+    const Planes indices(index);
+    for_each_lines(threads, index, [=, this](int64_t outer, int64_t begin, int64_t end) {
+      const Plane source = sources[outer];
+      const Plane positions = indices[outer];
       float* const result = y + outer * count * inner;
       for_each_element(count, begin, end, [=, this](int64_t along, int64_t across) {
         result[along * inner + across] = source(checked(positions(along, across), length), across);
@@ -51,8 +53,10 @@ struct ScatterAlong : Positions {
     require(values.shape == index.shape, "ScatterAlong needs a value for each position");
     const int64_t length = x.size(1), count = index.size(1), inner = x.size(2);
     float* const y = allocate_as(output, sizes, x.count());
+    const Planes sources(x), all_updates(values);
+    const Planes indices(index);
     for_each_lines(threads, x, [&](int64_t outer, int64_t begin, int64_t end) {
-      const Plane source(x, outer);
+      const Plane source = sources[outer];
       float* const result = y + outer * length * inner;
       if (inner == 1 && source.along_stride == 0) {
         std::fill_n(result, length, length ? *source.data : 0.0f);
@@ -62,8 +66,8 @@ struct ScatterAlong : Positions {
         });
       }
       if (outer >= index.size(0)) return;
-      const Plane updates(values, outer);
-      const Plane positions(index, outer);
+      const Plane updates = all_updates[outer];
+      const Plane positions = indices[outer];
       for_each_element(count, begin, end, [=, this](int64_t along, int64_t across) {
         float& target = result[checked(positions(along, across), length) * inner + across];
         target = adds ? target + updates(along, across) : updates(along, across);

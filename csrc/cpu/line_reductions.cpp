@@ -33,7 +33,7 @@ struct FindAlong {
     require(extreme.count() == x.size(0) * inner, "FindAlong needs a value for each line");
     int64_t* const y = output.allocate({x.size(0), inner});
     for_each_lines(threads, x, [&](int64_t outer, int64_t begin, int64_t end) {
-      const Plane line(x, outer);
+      const Plane line = Planes(x)[outer];
       const float* const wanted = extreme.data + outer * inner;
       int64_t* const found = y + outer * inner;
       const auto holds = [=](int64_t along, int64_t across) {

@@ -12,9 +12,11 @@ void for_each_lines(Threads threads, const Extent& x, const Body& body) {
   constexpr int64_t kWidest = 256;
   const int64_t inner = x.size(2), pieces = ceil_div(inner, kWidest);
   threads.parallel_for(x.size(0) * pieces, x.size(1) * std::min(inner, kWidest), [&](int64_t first, int64_t last) {
+    // A line may be one element, beside which a division would be dear.
+    int64_t outer = first / pieces, begin = first % pieces * kWidest;
     for (int64_t piece = first; piece < last; ++piece) {
-      const int64_t begin = piece % pieces * kWidest;
-      body(piece / pieces, begin, std::min(begin + kWidest, inner));
+      body(outer, begin, std::min(begin + kWidest, inner));
+      if ((begin += kWidest) >= inner) begin = 0, ++outer;
     }
   });
 }
@@ -41,12 +43,24 @@ T* allocate_as(const Output<T>& output, const Tensor<int64_t>& sizes, int64_t co
 // One index of the outer axis of a view.
 template <class T>
 struct Plane {
-  Plane(const Strided<T>& x, int64_t outer)
-      : data(x.data + outer * x.stride(0)), along_stride(x.stride(1)), across_stride(x.stride(2)) {}
   T operator()(int64_t along, int64_t across) const { return data[along * along_stride + across * across_stride]; }
 
   const T* data;
   int64_t along_stride, across_stride;
+};
+
+// All of them, with the strides looked up once.
+template <class T>
+class Planes {
+ public:
+  explicit Planes(const Strided<T>& x) : first_{x.data, x.stride(1), x.stride(2)}, stride_(x.stride(0)) {}
+  Plane<T> operator[](int64_t outer) const {
+    return {first_.data + outer * stride_, first_.along_stride, first_.across_stride};
+  }
+
+ private:
+  Plane<T> first_;
+  int64_t stride_;
 };
 
 }  // namespace ort_strategy

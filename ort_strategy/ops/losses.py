@@ -22,7 +22,7 @@ def _labels_and_weights(
     """For each row of `scores`, as columns: a label that is safe to look up, whether it counts, and its weight."""
     target = target.to(torch.int64).reshape([*scores.shape[:-1], 1])
     counts = ~target.eq(ignore_index)
-    labels = g.where(counts, from_zero(g, target, scores.shape[-1]), 0)
+    labels = from_zero(g, g.where(counts, target, 0), scores.shape[-1])
     if weight is None:
         return labels, counts, counts.to(scores.dtype)
     return labels, counts, g.where(counts, g.op("Gather", weight, labels, shape=labels.shape), 0)

@@ -9,7 +9,7 @@ from lightning_kit import fit_both, trainer
 from tiny_language_models import VOCABULARY, LanguageModel, tiny_model, token_batches
 from torch.utils.data import DataLoader
 
-from ort_strategy import report
+from ort_strategy import ORTModule, report
 
 SLOW = pytest.mark.slow
 
@@ -68,3 +68,17 @@ def test_another_problem_type_is_still_noticed():
         model.config.problem_type = "regression"
     pair.check(input_ids=ids, labels=torch.rand(4, 3))
     assert pair.report.exports == 2
+
+
+def test_an_averaged_copy_loads_the_graph_of_its_model():
+    model, (batch,) = tiny_model("bert").eval(), token_batches([(4, 9)])
+    average = torch.optim.swa_utils.AveragedModel(wrapped := ORTModule(model))
+    with torch.no_grad():
+        wrapped(**batch)
+        for weight in model.parameters():
+            weight.mul_(1.5)
+        for _ in range(2):
+            average.update_parameters(wrapped)
+            model.get_input_embeddings().weight.neg_()
+        torch.testing.assert_close(average(**batch).logits, average.module.module(**batch).logits)
+    assert [graph.cached for graph in report(average).graphs] == [True] and report(average).ort_calls

@@ -42,3 +42,34 @@ def test_a_budget_lowers_the_peak():
 
 def test_a_small_model_needs_at_most_100_megabytes_more_than_in_eager():
     assert peak("'mlp'", memory_budget=1) < peak("'mlp'") + 100e6
+
+
+CAPPED = """
+import resource, sys
+import psutil, torch
+import ort_strategy
+from benchmarks.cases import Case
+
+model, batches = Case("gpt2", layers=6, batch_factor=4).build()
+optimizer = torch.optim.AdamW(model.parameters())
+on_ort, allowance = sys.argv[1] == "ort", int(sys.argv[2])
+start = psutil.Process().memory_info().vms
+if allowance:
+    resource.setrlimit(resource.RLIMIT_AS, (start + allowance, resource.RLIM_INFINITY))
+model = ort_strategy.ORTModule(model, {"strict": True}) if on_ort else model
+for batch in batches * 2:
+    model(*batch)[0].backward()
+    optimizer.step()
+    optimizer.zero_grad()
+assert not on_ort or ort_strategy.report().ort_calls
+print(next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmPeak")) - start)
+"""
+
+
+def test_a_job_fits_under_the_cap_that_eager_needs_and_says_so_if_it_does_not():
+    def run(side, allowance, **keywords):
+        return run_python("-c", CAPPED, side, allowance, cwd=TESTS.parent, **keywords).splitlines()[-1]
+
+    needed = int(run("eager", 0))
+    assert int(run("ort", needed)) <= needed
+    assert "can't allocate memory" in run("ort", needed // 3, succeeds=False)

@@ -1,5 +1,7 @@
 """A large graph hands on its gradients while its backward is still running."""
 
+import sys
+
 import pytest
 import torch
 from eager_kit import assert_as_eager, error_of
@@ -92,3 +94,24 @@ def a_changed_weight(model):
 )
 def test_autograd_works_as_in_eager(script):
     assert_as_eager(Deep, script)
+
+
+def test_ddp_reduces_a_bucket_while_backward_goes_on(monkeypatch):
+    def reduce(_, bucket):
+        events.append("bucket")
+        return torch.distributed.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda x: x.value()[0])
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        events, run = [], Session.run
+        layers = nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(6, 6), nn.Tanh())))
+        model = nn.parallel.DistributedDataParallel(ORTModule(layers), bucket_cap_mb=1e-4)
+        model.register_comm_hook(None, reduce)
+        monkeypatch.setattr(Session, "run", lambda *args: events.append("session") or run(*args))
+        for _ in range(2):  # DDP's first step has one bucket.
+            events.clear()
+            model(rows()).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert "session" in events[events.index("bucket") :]

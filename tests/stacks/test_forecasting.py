@@ -14,7 +14,7 @@ def test_a_fit_with_validation_takes_at_most_six_exports(name):
     from pytorch_forecasting.data.examples import generate_ar_data
 
     data = generate_ar_data(timesteps=100, n_series=20, seed=0)
-    columns = {"time_idx": "time_idx", "target": "value", "group_ids": ["series"]}
+    columns = {"time_idx": "time_idx", "target": "value", "group_ids": ["series"], "add_relative_time_idx": True}
     lengths = {"min_encoder_length": 10, "max_encoder_length": 30, "min_prediction_length": 1}
     training = forecasting.TimeSeriesDataSet(
         data[data.time_idx < 90], time_varying_unknown_reals=["value"], max_prediction_length=10, **columns, **lengths
