@@ -149,8 +149,7 @@ def count_calls(calls: Sequence[profiler.OperatorCall], sample: Sample) -> None:
             if backward_in_python:
                 sample.outside[_uncaptured(call)] += BACKWARD_FACTOR * _value(graph.total, sizes)
             continue
-        name = call.name.removeprefix("aten::")
-        count = call.flops if name == "conv2d" else operations(name, call.shapes)
+        count = _operations_of(call)
         if not count or "aten::conv2d" in call.callers:
             continue
         if _IN_GRAPH not in call.callers:
@@ -158,6 +157,16 @@ def count_calls(calls: Sequence[profiler.OperatorCall], sample: Sample) -> None:
             sample.outside[_uncaptured(call)] += count * (1 + BACKWARD_FACTOR * has_backward)
         elif not all(map(_is_counted_in_graphs, call.callers[call.callers.index(_IN_GRAPH) :])):
             sample.in_custom_operators += count * (1 + BACKWARD_FACTOR * torch.is_grad_enabled())
+
+
+def _operations_of(call: profiler.OperatorCall) -> int:
+    """Other names are the user's own labels. The profiler does not know the sizes of nested and sparse tensors."""
+    namespace, _, name = call.name.partition("::")
+    if namespace != "aten" or call.is_sparse:
+        return 0
+    with contextlib.suppress(IndexError, ValueError):
+        return call.flops if name == "conv2d" else operations(name, call.shapes)
+    return 0
 
 
 def _in_innermost_call(call: profiler.OperatorCall) -> Iterator[str]:

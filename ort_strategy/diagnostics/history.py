@@ -5,26 +5,30 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ort_strategy.diagnostics.arithmetic import OUR_FUNCTION, STEP, Uncaptured, operations
-from ort_strategy.diagnostics.statistics import Statistics
-from ort_strategy.diagnostics.steps import recent_calls
+import torch
+
+from ort_strategy.diagnostics.arithmetic import OUR_FUNCTION, STEP, Sample, Uncaptured, operations
+from ort_strategy.diagnostics.statistics import Statistics, Step
+from ort_strategy.diagnostics.steps import Call, recent_calls
 
 # The operator of each kind of node, and the position of its left operand.
 _PRODUCTS = {"Mm": ("mm", 0), "Bmm": ("bmm", 0), "Addmm": ("addmm", 1), "Baddbmm": ("baddbmm", 1)}
 
 
-def between_calls(roots: Iterable[Any]) -> tuple[Counter[Uncaptured], set[Statistics]]:
-    """That work, and the models whose calls it lies between. Work with no gradient leaves no node."""
-    counts, models, calls = Counter[Uncaptured](), set[Statistics](), list(reversed(recent_calls))
+def step_from_history(roots: Iterable[Any], model: Statistics) -> Step:
+    """A step of which `model` is known to be part. Work with no gradient leaves no node."""
+    counts, reached, calls = Counter[Uncaptured](), set[Call](), list(reversed(recent_calls))
     for node in nodes_from(roots):
         op, count = _arithmetic(node)
         if not count and op != OUR_FUNCTION:
             continue
         if call := next((call for call in calls if node._sequence_nr() in call.nodes), None):
-            models.add(call.model)
+            reached.add(call)
         elif count:
             counts[Uncaptured(f"aten::{op}", STEP, on_purpose=False)] += count
-    return counts, models
+    return Step(
+        {model, *(call.model for call in reached)}, Counter(call.key for call in reached), Sample(outside=counts)
+    )
 
 
 def nodes_from(nodes: Iterable[Any]) -> Iterator[Any]:
@@ -42,6 +46,8 @@ def _arithmetic(node: Any) -> tuple[str, int]:
     kind = node.name().partition("Backward")[0]
     if kind not in _PRODUCTS and not kind.startswith(("Convolution", "ScaledDotProduct")):
         return kind, 0
+    if isinstance(node, torch.autograd.function.FunctionCtx) or _has_nested_tensor(node):
+        return kind, 0
     result = node._input_metadata[0].shape
     shapes = [earlier and earlier._input_metadata[index].shape for earlier, index in node.next_functions]
     if kind in _PRODUCTS:
@@ -55,3 +61,8 @@ def _arithmetic(node: Any) -> tuple[str, int]:
             2 + bool(x)
         ) if filters else 0
     return "attention", 3 * operations("attention", shapes) if all(shapes[:3]) else 0
+
+
+def _has_nested_tensor(node: Any) -> bool:
+    operands = (earlier._input_metadata[index] for earlier, index in node.next_functions if earlier)
+    return any(x.is_nested_tensor for x in (*node._input_metadata, *operands))

@@ -20,6 +20,7 @@ from ort_strategy.diagnostics.statistics import (
     find_enclosing_statistics,
     find_statistics,
     samples_of,
+    steps_of,
 )
 from ort_strategy.torch_compat.modules import named_tree
 
@@ -127,7 +128,7 @@ def report(module: nn.Module | None = None) -> Report:
         places=tuple(costly_places(samples, all_statistics)),
         graph_breaks=_distinct(statistics.graph_breaks for statistics in all_statistics),
         limits_reached=_distinct(statistics.limits_reached for statistics in all_statistics),
-        _has_profiled_steps=any(statistics.has_profiled_steps for statistics in all_statistics),
+        _has_profiled_steps={step.is_profiled for step in steps_of(all_statistics)} == {True},
     )
 
 
@@ -141,8 +142,8 @@ def _all_statistics_under(root: nn.Module) -> list[Statistics]:
 
 def _samples_of_a_step(models: Sequence[Statistics]) -> list[Sample]:
     """Those with gradients. If they show no work, as when it is all inside backward, the others too."""
-    training = samples_of(models, has_gradients=True)
-    return training if Arithmetic.of(training).total else training + samples_of(models, has_gradients=False)
+    training = samples_of(models, in_training=True)
+    return training if Arithmetic.of(training).total else samples_of(models, in_training=False) or training
 
 
 def _outside_graphs(samples: Sequence[Sample]) -> list[Fallback]:

@@ -1,5 +1,6 @@
 """The running record of what was exported and what ran, from which reports are made."""
 
+from collections import Counter
 from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -7,6 +8,9 @@ from dataclasses import dataclass, field
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ort_strategy.diagnostics.arithmetic import Sample
+
+CallKey = tuple[int, bool]
+"""The `id` of a module or a function, and whether it is called with gradients."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,10 @@ class Statistics:
     """Those, and failures to trace, by the innermost module or captured function that they happened in."""
     left_in_torch: list[Fallback] = field(default_factory=list)
     """Whole calls that never became a graph."""
-    samples: dict[tuple[int, bool], Sample] = field(default_factory=dict)
+    samples: dict[CallKey, Sample] = field(default_factory=dict)
     """The latest for each module or function that is called, with gradients and without."""
-    between_calls: dict[frozenset["Statistics"], Sample] = field(default_factory=dict)
-    """The latest for each set of models that a training step has called."""
-    has_profiled_steps: bool = False
+    steps: list["Step"] = field(default_factory=list)
+    """The latest that was sampled of each model."""
     has_warned_of_share: bool = False
 
     def count_ort_calls(self, calls: int) -> None:
@@ -93,7 +96,7 @@ class Statistics:
         for statistics in self._lineage():
             _add(statistics.left_in_torch, fallback)
 
-    def add_sample(self, key: tuple[int, bool], sample: Sample) -> None:
+    def add_sample(self, key: CallKey, sample: Sample) -> None:
         for statistics in self._lineage():
             statistics.samples[key] = sample
 
@@ -101,20 +104,41 @@ class Statistics:
         return [self] if self.parent is None else [self, *self.parent._lineage()]
 
 
-def samples_of(models: Collection[Statistics], *, has_gradients: bool) -> list[Sample]:
-    """What lies between the calls of several models is left out, unless all of them are asked for."""
-    samples: dict[object, Sample] = {}
-    for model in models:
-        samples |= {key: sample for key, sample in model.samples.items() if key[1] == has_gradients}
-        for called, sample in model.between_calls.items():
-            if has_gradients and (model is PROCESS or called.issubset(models)):
-                samples[called] = sample
-    return list(samples.values())
+@dataclass(eq=False)
+class Step:
+    """What a training step did, besides what the samples of its calls show."""
+
+    models: set[Statistics]
+    """Those that it called with gradients."""
+    calls: Counter[CallKey | None] = field(default_factory=Counter)
+    between_calls: Sample = field(default_factory=Sample)
+    is_profiled: bool = False
+    """Otherwise it lacks all work that has no gradient."""
+
+    def record(self) -> None:
+        """In place of the earlier steps of its models."""
+        for earlier in [step for step in PROCESS.steps if step.models & self.models]:
+            for statistics in {*earlier.models, PROCESS}:
+                statistics.steps.remove(earlier)
+        for statistics in {*self.models, PROCESS}:
+            statistics.steps.append(self)
 
 
-def add_between_calls(models: Collection[Statistics], sample: Sample) -> None:
-    for statistics in (*models, PROCESS):
-        statistics.between_calls[frozenset(models)] = sample
+def steps_of(models: Collection[Statistics]) -> list[Step]:
+    """One that calls several models is left out, unless all of them are asked for."""
+    steps = dict.fromkeys(step for model in models for step in model.steps)
+    return [step for step in steps if PROCESS in models or step.models.issubset(models)]
+
+
+def samples_of(models: Collection[Statistics], *, in_training: bool) -> list[Sample]:
+    """Each as often as a step makes that call."""
+    samples = {key: sample for model in models for key, sample in model.samples.items()}
+    times = Counter[CallKey | None](key for key in samples if key[1] == in_training)
+    steps = steps_of(models) if in_training else []
+    for step in steps:
+        times |= step.calls
+    calls = [sample for key, sample in samples.items() for _ in range(times[key])]
+    return calls + [step.between_calls for step in steps if calls or step.between_calls.outside]
 
 
 def _add(entries: list, entry: object) -> None:

@@ -23,7 +23,7 @@ from ort_strategy.dynamo.entry_frames import name_of
 from ort_strategy.dynamo.exporting import RunInPython
 from ort_strategy.dynamo.frames import FrameConverter, LookAgain
 from ort_strategy.dynamo.model import Model
-from ort_strategy.dynamo.sampling import Sampler
+from ort_strategy.dynamo.sampling import Sampler, key_of
 from ort_strategy.options import EVERYTHING, Options
 from ort_strategy.torch_compat.modules import uncompiled
 from ort_strategy.torch_compat.private import callback_from_stance, set_eval_frame
@@ -57,8 +57,8 @@ class Tracer:
             if not outermost:
                 with contextlib.nullcontext() if active_sample.get() is None else in_call(name_of(target)):
                     return self._dispatch(target, args, kwargs)
-            with as_call_of(self.statistics):
-                if self.sampler.is_due(target) and not modes.reason_for_torch(kwargs):
+            with as_call_of(self.statistics, key := key_of(target)):
+                if self.sampler.is_due(key) and not modes.reason_for_torch(kwargs):
                     return self.sampler.sample(target, functools.partial(self._call_outermost, target, args, kwargs))
                 return self._call_outermost(target, args, kwargs)
         finally:

@@ -156,4 +156,4 @@ def _name_of(target: Any) -> str:
 def _is_users(node: fx.Node) -> bool:
     """Whether it calls a function that Dynamo was told to leave whole, as for `symbolic_override`."""
     stock = ("torch", "_operator", "builtins", "math", "None")
-    return node.op == "call_function" and str(node.target.__module__).partition(".")[0] not in stock
+    return node.op == "call_function" and str(getattr(node.target, "__module__", None)).partition(".")[0] not in stock

@@ -12,9 +12,9 @@ import torch
 
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics.arithmetic import STEP, Sample, active_sample, can_sample, count_calls, in_call
-from ort_strategy.diagnostics.history import between_calls
+from ort_strategy.diagnostics.history import step_from_history
 from ort_strategy.diagnostics.places import Place, costly_places
-from ort_strategy.diagnostics.statistics import PROCESS, Statistics, add_between_calls, samples_of
+from ort_strategy.diagnostics.statistics import CallKey, Statistics, samples_of
 from ort_strategy.diagnostics.steps import profiled_step, recent_calls
 from ort_strategy.dynamo.entry_frames import name_of
 from ort_strategy.dynamo.methods import StandIn
@@ -26,6 +26,7 @@ from ort_strategy.torch_compat.stacks import roots_of_backward, stack
 _REFUSED_SHARE = 0.1
 _WARNED_SHARE = 0.5
 _SAMPLED_RESULTS = 2
+_LAST_STEP_TRIED = 8
 # Python that is not captured can take another branch with no export to show for it.
 _LATER_CALLS = frozenset(4**power for power in range(4, 16))
 _LOSS_METHOD = "compute_loss"
@@ -42,11 +43,14 @@ class Sampler:
         self._results = 0
         self._latest_backward = -1
 
-    def is_due(self, target: Callable[..., Any]) -> bool:
-        return self._is_due(_key(target))
+    def is_due(self, key: Hashable) -> bool:
+        """Checkpointing calls modules again in backward, and that is no new work of the step."""
+        self._counts[key] += 1
+        is_news = self._sampled_at.get(key) != self._changes() or self._counts[key] in _LATER_CALLS
+        return is_news and current_graph_task_id() == -1 and can_sample()
 
     def sample(self, target: Callable[..., Any], call: Callable[[], Any]) -> Any:
-        key, changes, recording = _key(target), self._changes(), Recording()
+        key, changes, recording = key_of(target), self._changes(), Recording()
         token = active_sample.set(sample := Sample())
         try:
             with recording, in_call(name_of(target)):
@@ -59,27 +63,27 @@ class Sampler:
             # By its second call, the other modules of a step have been seen too.
             is_settled = key in self._sampled_at
             sample.on_backward = functools.partial(self._sample_history, threading.get_ident(), is_settled)
-            self._judge([self._statistics], is_settled, has_gradients=torch.is_grad_enabled())
+            self._judge([self._statistics], is_settled, in_training=torch.is_grad_enabled())
             self._sample_next_step_of_trainer()
         self._sampled_at[key] = changes
         return result
 
     def is_step_due(self) -> bool:
-        return self._is_due(STEP)
+        """The first step often does things once."""
+        return self.is_due(STEP) and self._counts[STEP] > 1
 
     def sample_step(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For a trainer's method that has all of a step's forward. That also shows work which has no gradient."""
         if not (can_sample() and torch.is_grad_enabled()):
             return method(*args, **kwargs)
-        is_settled = bool(self._statistics.between_calls)
-        self._sampled_at[STEP] = self._changes()
-        with profiled_step() as step:
+        changes = self._changes()
+        with profiled_step(self._statistics) as step:
             result = method(*args, **kwargs)
-        if step.recording.is_complete:
-            add_between_calls(models := step.models | {self._statistics}, step.sample())
-            for statistics in (*models, PROCESS):
-                statistics.has_profiled_steps = True
-            self._judge(models, is_settled, covers_step=True)
+        if step.is_profiled or self._counts[STEP] >= _LAST_STEP_TRIED:
+            self._sampled_at[STEP] = changes
+        if step.is_profiled:
+            step.record()
+            self._judge(step.models, is_settled=True, covers_step=True)
         return result
 
     def sample_result(self, call: Callable[[], Any]) -> Any:
@@ -93,12 +97,6 @@ class Sampler:
             self._judge(self._read_history(roots), self._results == _SAMPLED_RESULTS, covers_step=True)
         return result
 
-    def _is_due(self, key: Hashable) -> bool:
-        """Checkpointing calls modules again in backward, and that is no new work of the step."""
-        self._counts[key] += 1
-        is_news = self._sampled_at.get(key) != self._changes() or self._counts[key] in _LATER_CALLS
-        return is_news and current_graph_task_id() == -1 and can_sample()
-
     def _changes(self) -> int:
         statistics = self._statistics
         return len(statistics.exports) + len(statistics.graph_breaks) + len(statistics.limits_reached)
@@ -111,7 +109,8 @@ class Sampler:
             return
 
         def sample_once(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            stand_in.remove()
+            if torch.is_grad_enabled():
+                stand_in.remove()
             return self.sample_step(method, *args, **kwargs)
 
         stand_in = StandIn(trainer, _LOSS_METHOD, sample_once)
@@ -123,16 +122,14 @@ class Sampler:
             self._judge(self._read_history(roots_of_backward(thread)), is_settled, covers_step=self.answers_for_steps)
 
     def _read_history(self, roots: list[Any]) -> Collection[Statistics]:
-        if self._statistics.has_profiled_steps:
-            return [self._statistics]
-        counts, models = between_calls(roots)
-        add_between_calls(models := models | {self._statistics}, Sample(outside=counts))
-        return models
+        if not any(step.is_profiled for step in self._statistics.steps):
+            step_from_history(roots, self._statistics).record()
+        return self._statistics.steps[0].models
 
     def _judge(
-        self, models: Collection[Statistics], is_settled: bool, has_gradients: bool = True, covers_step: bool = False
+        self, models: Collection[Statistics], is_settled: bool, in_training: bool = True, covers_step: bool = False
     ) -> None:
-        places = costly_places(samples_of(models, has_gradients=has_gradients), models)
+        places = costly_places(samples_of(models, in_training=in_training), models)
         refusable = [place for place in places if covers_step or place.name != STEP]
         if self._strict and _share(refusable) > _REFUSED_SHARE:
             raise UnsupportedError(f"strict is set, and {_describe(refusable)}")
@@ -156,6 +153,6 @@ def _describe(places: list[Place]) -> str:
     )
 
 
-def _key(target: Callable[..., Any]) -> tuple[int, bool]:
+def key_of(target: Callable[..., Any]) -> CallKey:
     """A bound method is a new object each time."""
     return id(target.__func__ if type(target) is MethodType else target), torch.is_grad_enabled()

@@ -142,7 +142,7 @@ class ORTFunction(torch.autograd.Function):
                 ctx.sample.add_replay(runner.arithmetic, ctx.bindings)
             ctx.sample.on_backward()
         if replays:
-            with as_call_of(ctx.statistics):
+            with as_call_of(ctx.statistics, None):
                 return _handed_on(ctx, runner.replay.gradients(ctx.arguments, gradients))
         if not keeps_graph():
             _release(ctx, present)

@@ -2,18 +2,22 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.autograd import _profiler_enabled
 
 from ort_strategy.torch_compat.names import around, first_of
+from ort_strategy.torch_compat.private import callback_handler
 
 _start = first_of(torch.autograd, "_enable_profiler_legacy")
 _stop = first_of(torch.autograd, "_disable_profiler_legacy")
 _record = first_of(torch.autograd, "_enable_record_function")
+
+# The profiler does not record layouts, but a kernel asks a sparse tensor for these.
+_PARTS_OF_SPARSE = ("aten::_nnz", "aten::_indices", "aten::_values", "aten::crow_indices", "aten::ccol_indices")
 
 
 class OperatorCall(NamedTuple):
@@ -22,6 +26,7 @@ class OperatorCall(NamedTuple):
     flops: int
     """If the profiler knows them."""
     has_gradient: bool
+    is_sparse: bool
     callers: tuple[str, ...]
 
 
@@ -32,54 +37,88 @@ def is_free() -> bool:
 class Recording:
     """The operators that this thread calls within a `with` block. It gives way to a profiler that starts there."""
 
+    _lock = threading.Lock()
+    _by_thread: ClassVar[dict[int, "Recording"]] = {}
+    _patches = contextlib.ExitStack()
+
     def __init__(self) -> None:
         self.calls: list[OperatorCall] = []
         self.is_complete = True
-        self._thread: int | None = None
-        self._patch = around(torch.autograd.profiler, "_enable_profiler", self._give_way)
 
     def __enter__(self) -> None:
-        self._patch.__enter__()
+        with self._lock:
+            if not self._by_thread:
+                self._patches.enter_context(around(torch.autograd.profiler, "_enable_profiler", self._give_way))
+            self._by_thread[threading.get_ident()] = self
         # It records shapes and FLOPs, and no memory, stacks or modules.
         _start(ProfilerConfig(ProfilerState.CPU, True, False, False, True, False, _ExperimentalConfig()))
-        self._thread = threading.get_ident()
 
-    def __exit__(self, *exception: Any) -> None:
-        self._patch.__exit__(*exception)
-        if self._thread is not None:
-            self._end()
+    def __exit__(self, *_: object) -> None:
+        if self.is_running:
+            with self._lock:
+                del self._by_thread[threading.get_ident()]
+                if not self._by_thread:
+                    self._patches.close()
+            for events in _stop():
+                self._read(events)
+
+    @property
+    def is_running(self) -> bool:
+        return self._by_thread.get(threading.get_ident()) is self
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Leaves the profiler free for another recording."""
-        if self._thread != threading.get_ident():
-            yield
-            return
-        self.__exit__(None, None, None)
+        was_running = self.is_running
+        self.__exit__()
         try:
             yield
         finally:
-            self.is_complete &= is_free()
-            if self.is_complete:
+            if was_running and is_free():
                 self.__enter__()
+            elif was_running:
+                self.is_complete = False
 
-    def _give_way(self, enable: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self._thread == threading.get_ident():
-            self.is_complete = False
-            self._end()
+    @contextlib.contextmanager
+    def without_tracing(self) -> Iterator[None]:
+        """Leaves out what a `torch.compile` does to compile. That is no work, and its sizes cannot be recorded."""
+
+        def start(_: object) -> None:
+            if self.is_running:
+                _record(False)
+
+        def end(_: object) -> None:
+            if self.is_running:
+                _record(True)
+
+        callback_handler.register_start_callback(start)
+        callback_handler.register_end_callback(end)
+        try:
+            yield
+        finally:
+            callback_handler.remove_start_callback(start)
+            callback_handler.remove_end_callback(end)
+
+    @classmethod
+    def _give_way(cls, enable: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if recording := cls._by_thread.get(threading.get_ident()):
+            recording.is_complete = False
+            recording.__exit__()
         enable(*args, **kwargs)
 
-    def _end(self) -> None:
-        self._thread = None
-        for events in _stop():
-            open_calls: dict[Any, str] = {}
-            for event in events:
-                if event.kind() == "pop":
-                    open_calls.pop(event.handle(), None)
-                elif event.kind() == "push":
-                    name, callers, has_gradient = event.name(), tuple(open_calls.values()), event.sequence_nr() >= 0
-                    self.calls.append(OperatorCall(name, event.shapes(), event.flops(), has_gradient, callers))
-                    open_calls[event.handle()] = name
+    def _read(self, events: Iterable[Any]) -> None:
+        calls, open_calls = self.calls, dict[Any, int]()
+        for event in events:
+            if event.kind() == "pop":
+                open_calls.pop(event.handle(), None)
+            elif event.kind() == "push":
+                name, callers = event.name(), tuple(calls[position].name for position in open_calls.values())
+                for position in open_calls.values() if name in _PARTS_OF_SPARSE else ():
+                    calls[position] = calls[position]._replace(is_sparse=True)
+                open_calls[event.handle()] = len(calls)
+                calls.append(
+                    OperatorCall(name, event.shapes(), event.flops(), event.sequence_nr() >= 0, False, callers)
+                )
 
 
 @contextlib.contextmanager

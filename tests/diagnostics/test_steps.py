@@ -1,5 +1,6 @@
 """The report and `strict` count what a step does between the calls of its models."""
 
+import itertools
 import warnings
 
 import pytest
@@ -14,7 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ort_strategy import ORTFabricStrategy, ORTModule, ORTStrategy, UnsupportedError, report
 from ort_strategy.callbacks import ORTCallback
-from ort_strategy.diagnostics.history import between_calls
+from ort_strategy.diagnostics.history import step_from_history
+from ort_strategy.diagnostics.statistics import Statistics
 from ort_strategy.errors import ORTWarning
 
 BETWEEN = "between the calls of modules"
@@ -43,7 +45,7 @@ def test_the_history_of_a_loss_has_eagers_count():
     with FlopCounterMode(display=False) as counter:
         loss = F.conv2d(x, filters, stride=2).sum() + (heads @ heads.mT).sum() + F.linear(heads, torch.ones(7, 6)).sum()
         loss.backward()
-    assert between_calls([loss.grad_fn])[0].total() == counter.get_total_flops()
+    assert step_from_history([loss.grad_fn], Statistics()).between_calls.outside.total() == counter.get_total_flops()
 
 
 def test_the_products_of_a_method_around_the_captured_call_count():
@@ -192,3 +194,87 @@ def test_strict_refuses_products_in_a_fabric_loop():
     loss = (fabric.setup_module(nn.Linear(8, 8))(torch.randn(4, 8)) @ torch.ones(8, 400)).sum()
     with pytest.raises(UnsupportedError, match=BETWEEN):
         fabric.backward(loss)
+
+
+class WithExtraWork(Classifier):
+    def __init__(self, extra):
+        super().__init__()
+        self.extra = extra
+
+    def logits(self, x):
+        self.extra(self, x)
+        return self.net(x)
+
+
+def labelled(_, x):
+    with torch.profiler.record_function("attention"):
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        labelled,
+        lambda _, x: torch.sparse.mm(torch.eye(400).to_sparse(), x.repeat(100, 1)),
+        lambda _, x: torch.eye(400).to_sparse_csr() @ x.repeat(100, 1),
+        lambda self, x: self.global_step or x @ torch.ones(6, 900),
+        lambda self, x: wide_on_ort(x.repeat(1 + self.global_step, 1)),
+    ],
+    ids=["a label", "sparse", "csr", "once", "compiled"],
+)
+def test_strict_accepts_what_is_no_dense_work_of_torchs_in_a_usual_step(extra):
+    model = WithExtraWork(extra)
+    trainer(ORTStrategy({"strict": True})).fit(model, loader())
+    assert report(model).arithmetic.outside == 0 and "not counted" not in str(report(model))
+
+
+@torch.compile(backend="ort")
+def wide_on_ort(x):
+    return x @ torch.ones(6, 900)
+
+
+def test_an_excluded_child_counts_though_it_has_no_gradient():
+    model = WithExtraWork(torch.no_grad()(lambda self, x: self.teacher(x)))
+    model.teacher = nn.Linear(6, 900)
+    trainer(ORTStrategy({"exclude": "teacher", "strict": True})).fit(model, loader())
+    assert report(model).arithmetic.outside == 2 * 4 * 6 * 900
+
+
+def test_a_module_counts_as_often_as_a_step_calls_it():
+    cell, head = nn.Linear(8, 8), nn.Linear(8, 2)
+
+    def unroll(cell):
+        states = itertools.accumulate(range(30), lambda x, _: cell(x), initial=torch.randn(4, 8, requires_grad=True))
+        sum(head(x).sum() for x in states).backward()
+
+    with FlopCounterMode(display=False) as counter:
+        unroll(cell)
+    unroll(wrapped := ORTModule(cell))
+    assert report(wrapped).arithmetic.total == counter.get_total_flops()
+    assert report(wrapped).arithmetic.outside == 31 * 3 * 2 * 4 * 8 * 2
+
+
+def test_steps_that_call_different_models_are_not_added_up():
+    blocks, head = nn.ModuleList(ORTModule(nn.Linear(8, 8)) for _ in range(2)), nn.Linear(8, 2)
+    for called in (blocks, blocks[:1]):
+        head(nn.Sequential(*called)(torch.randn(4, 8))).sum().backward()
+    assert report(blocks).arithmetic.outside == 3 * 2 * 4 * 8 * 2
+
+
+class Convolution1D(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, x: 2 * x)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        Convolution1D.apply,
+        lambda h: torch.sparse.mm(torch.eye(4).to_sparse(), h),
+        lambda h: torch.bmm(*(torch.nested.as_nested_tensor([x]) for x in (h, h.T))).to_padded_tensor(0),
+    ],
+    ids=["a Function", "sparse", "nested"],
+)
+def test_a_history_may_hold_what_only_looks_like_a_dense_product(after):
+    wrapped = ORTModule(nn.Linear(8, 8))
+    after(wrapped(torch.randn(4, 8))).sum().backward()
+    assert report(wrapped).arithmetic.outside == 0 < report(wrapped).arithmetic.on_ort

@@ -75,7 +75,21 @@ def raised(h, lengths):
     return h * int(same)
 
 
-@pytest.mark.parametrize("use", [shortened, raised, lambda h, lengths: h * int((lengths + 1).max())])
+def after(change):
+    return lambda h, lengths: (change(lengths), h * int(lengths.max()))[1]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        shortened,
+        raised,
+        lambda h, lengths: h * int((lengths + 1).max()),
+        after(lambda lengths: lengths.data.clamp_(max=4)),
+        after(lambda lengths: setattr(lengths, "data", lengths + 1)),
+        after(lambda lengths: torch._foreach_add_([lengths], 1)),
+    ],
+)
 def test_lengths_that_the_call_has_changed_are_read_after_the_change(use):
     assert agrees(Masked(use), BATCHES[:3]).graph_breaks
 
@@ -95,3 +109,10 @@ def test_each_of_like_blocks_reads_its_own():
     wrapped, each = ORTModule(copy.deepcopy(model)), [torch.tensor([1, longest]) for longest in (2, 3, 4, 9)]
     torch.testing.assert_close(step(wrapped, x, each), step(model, x, each))
     assert report(wrapped).exports == 1 and not report(wrapped).graph_breaks
+
+
+def test_a_loop_over_it_does_not_export_the_model_for_each_length():
+    def weighted(h, lengths):
+        return h * sum(range(int(lengths.max())))
+
+    assert agrees(Masked(weighted), [[1, longest, 1] for longest in range(2, 8)]).exports <= 3

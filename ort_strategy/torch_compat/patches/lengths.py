@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo import variables
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
 from torch._dynamo.variables.builder import VariableBuilder
@@ -17,6 +18,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ort_strategy.torch_compat.dynamo import is_found_from_frame, known, source_value
 from ort_strategy.torch_compat.names import around
+from ort_strategy.torch_compat.private import (
+    OperatorBase,
+    OpOverloadPacket,
+    OutputGraph,
+    TensorifyScalarRestartAnalysis,
+)
 
 _LENGTH_TYPES = (torch.int64, torch.int32)
 _FUNCTIONS_OF_SIZES = (torch.arange, torch.empty, torch.ones, torch.zeros)
@@ -25,28 +32,40 @@ _METHODS_OF_SIZES = ("expand", "new_empty", "new_ones", "new_zeros", "repeat", "
 _reads = WeakIdKeyDictionary()
 
 
-def reads_of_lengths(output: Any) -> int:
-    """How often the frame has read a value in this way. Its graph's nodes do not show that."""
-    count: int = _reads.get(output, 0)
-    return count
+def lengths_read(output: Any) -> list[torch.SymInt]:
+    """One for each time that the frame has read a value in this way. Its graph's nodes do not show that."""
+    reads: list[torch.SymInt] = _reads.setdefault(output, [])
+    return reads
 
 
 @contextlib.contextmanager
 def longest_lengths_are_inputs() -> Iterator[None]:
+    stays_symbolic = True
+
     def call_function(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        takes_sizes = any(function.value is each for each in _FUNCTIONS_OF_SIZES)
-        return original(function, tx, [_as_size(tx, x) for x in args] if takes_sizes else args, kwargs)
+        if stays_symbolic and any(function.value is each for each in _FUNCTIONS_OF_SIZES):
+            args = [_as_size(tx, x) for x in args]
+        return original(function, tx, args, kwargs)
 
     def call_method(original: Callable[..., Any], tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name == "item" and not args and (size := _as_size(tx, tensor)) is not tensor:
+        if stays_symbolic and name == "item" and not args and (size := _as_size(tx, tensor)) is not tensor:
             return size
-        return original(
-            tensor, tx, name, [_as_size(tx, x) for x in args] if name in _METHODS_OF_SIZES else args, kwargs
-        )
+        if stays_symbolic and name in _METHODS_OF_SIZES:
+            args = [_as_size(tx, x) for x in args]
+        return original(tensor, tx, name, args, kwargs)
+
+    def end_graph(original: Callable[..., Any], output: Any, *args: Any, **kwargs: Any) -> Any:
+        """A loop over a length fixes it, and each value would be an export. A graph break is then the lesser cost."""
+        nonlocal stays_symbolic
+        if any(length.node.expr.is_number for length in lengths_read(output)):
+            stays_symbolic = False
+            raise TensorifyScalarRestartAnalysis  # The one kind that lets the next trace take another path.
+        return original(output, *args, **kwargs)
 
     with (
         around(variables.TorchInGraphFunctionVariable, "call_function", call_function),
         around(variables.TensorVariable, "call_method", call_method),
+        around(OutputGraph, "compile_subgraph", end_graph),
     ):
         yield
 
@@ -60,8 +79,9 @@ def _as_size(tx: Any, variable: Any) -> Any:
     longest = int(source_value(tx.output, source).max())
     for method in ("max", "item"):
         source = CallFunctionNoArgsSource(AttrSource(source, method))
-    _reads[tx.output] = reads_of_lengths(tx.output) + 1
-    return VariableBuilder(tx, source).wrap_symint(longest, dynamism=DimDynamic.DYNAMIC)
+    size: Any = VariableBuilder(tx, source).wrap_symint(longest, dynamism=DimDynamic.DYNAMIC)
+    lengths_read(tx.output).append(size.sym_num)
+    return size
 
 
 def _source_of_lengths(output: Any, maximum: Any) -> Any:
@@ -73,7 +93,22 @@ def _source_of_lengths(output: Any, maximum: Any) -> Any:
     source = lengths.op == "placeholder" and lengths.meta["grapharg"].source
     if not (source and maximum.dtype in _LENGTH_TYPES and is_found_from_frame(source)):
         return None
-    # Any input of the same type may share its memory.
-    values = (each.meta.get("example_value") for each in (node, *output.graph.find_nodes(op="placeholder")))
-    is_changed = any(x._version for x in values if isinstance(x, torch.Tensor) and x.dtype is maximum.dtype)
-    return source if not is_changed and type(source_value(output, source)) is torch.Tensor else None
+    # Any other input may share its memory.
+    may_have_changed = any(_may_have_changed(each, is_given=each is node) for each in output.graph.nodes)
+    return source if not may_have_changed and type(source_value(output, source)) is torch.Tensor else None
+
+
+def _may_have_changed(node: fx.Node, is_given: bool) -> bool:
+    """Of a tensor of integers. Its version misses a write through `.data`, and those of some operators."""
+    x = node.meta.get("example_value")
+    if not isinstance(x, torch.Tensor) or x.is_floating_point():
+        return False
+    return bool((is_given or node.op == "placeholder") and x._version) or not all(map(_is_plain_call, node.users))
+
+
+def _is_plain_call(node: fx.Node) -> bool:
+    name = str(getattr(node.target, "__name__", node.target))
+    package = str(getattr(node.target, "__module__", "")).partition(".")[0]
+    is_stock = node.op == "call_method" or package in ("torch", "_operator")
+    is_opaque = isinstance(node.target, OperatorBase | OpOverloadPacket)
+    return is_stock and not (is_opaque or name.startswith("_") or name.endswith("_"))

@@ -19,7 +19,7 @@ from ort_strategy.torch_compat.dynamo import is_literal, known
 from ort_strategy.torch_compat.guard_facts import Same, constant
 from ort_strategy.torch_compat.modes import computing_mode
 from ort_strategy.torch_compat.names import around
-from ort_strategy.torch_compat.patches.lengths import reads_of_lengths
+from ort_strategy.torch_compat.patches.lengths import lengths_read
 from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
 from ort_strategy.torch_compat.sources import untagged
 
@@ -172,7 +172,7 @@ def _effects(output: Any) -> Hashable:
     shapes = output.shape_env
     unbacked = len(shapes.var_to_range) - len(shapes.backed_var_to_val)
     tables = output.side_effects.tensor_hooks, output.backward_state, output.random_calls
-    return *map(len, tables), unbacked, reads_of_lengths(output)
+    return *map(len, tables), unbacked, len(lengths_read(output))
 
 
 def _with_items(found: Iterable[Any]) -> dict[int, Any]:
