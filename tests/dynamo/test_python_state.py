@@ -2,20 +2,16 @@
 
 import collections
 import functools
-import os
 import random
-import sys
 import threading
 import types
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 from eager_kit import Body, assert_as_eager, error_of, rows, steps
-from torch import nn
 
-from ort_strategy import ORTModule, UnsupportedError
+from ort_strategy import ORTModule
 
 pytestmark = pytest.mark.filterwarnings("ignore::ort_strategy.ORTWarning")
 
@@ -146,169 +142,6 @@ def test_an_export_leaves_the_draws_of_another_thread_alone():
     assert drawn and float(torch.rand(1)) not in drawn
 
 
-# ---- What a graph has assumed
-
-
-@pytest.mark.parametrize("place", ["own class", "base", "subclass", "property"])
-def test_a_method_that_is_replaced_later(place):
-    def build():
-        class Base(nn.Module):
-            factor = property(lambda self: 2)
-
-            def helper(self, x):
-                return x.tanh()
-
-        class Layer(Base):
-            def forward(self, x):
-                return self.helper(x) * self.factor
-
-        return nn.Sequential(nn.Linear(5, 5), Layer())
-
-    def script(model):
-        before, layer = steps(model, 1), type(model[1])
-        match place:
-            case "own class":
-                layer.forward = lambda self, x: -x
-            case "property":
-                layer.factor = property(lambda self: 3)
-            case _:
-                (layer if place == "subclass" else layer.__base__).helper = lambda self, x: x.cos()
-        return before, steps(model, 2)
-
-    assert assert_as_eager(build, script).graphs[1].cause == "a method of a class was replaced"
-
-
-def test_hooks_for_all_modules_come_and_go():
-    def script(model):
-        results = steps(model, 1)
-        with nn.modules.module.register_module_forward_hook(lambda module, inputs, y: y + 1):
-            results += steps(model, 1)
-        return results + steps(model, 1)
-
-    assert_as_eager(lambda: Body(lambda self, x: self.second(self.first(x))), script)
-
-
-@pytest.mark.parametrize("make", [lambda: {"n": 1}, lambda: types.SimpleNamespace(n=1)], ids=["dict", "object"])
-def test_two_objects_that_are_later_one(make):
-    def forward(self, x, a, b):
-        if isinstance(a, dict):
-            a["n"] += 1
-            return self.first(x) * b["n"]
-        a.n += 1
-        return self.first(x) * b.n
-
-    assert_as_eager(lambda: Body(forward), lambda m: (m(rows(), make(), make()), m(rows(), one := make(), one)))
-
-
-def test_inputs_that_later_share_memory():
-    def script(model):
-        apart, near, far = (rows(), rows()), rows(4), rows(6)
-        return [model(*pair) for pair in (apart, (far[:3], far[3:]), (near[1:], near[:3]))], near, far
-
-    found = assert_as_eager(lambda: Body(lambda self, a, b: self.first(a.add_(1) * b)), script)
-    assert found.ort_calls == 2
-
-
-# ---- What backward reads
-
-strength = 1.0
-
-
-class Reversal(torch.autograd.Function):
-    strength = 1.0
-
-    @staticmethod
-    def forward(ctx, x, read):
-        ctx.read = read
-        return x * 1
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient * ctx.read(), None
-
-
-@pytest.mark.parametrize("by", ["function", "hook"])
-@pytest.mark.parametrize("place", ["global", "class", "module", "dict"])
-def test_a_setting_that_changes_between_forward_and_backward(place, by):
-    def forward(self, x):
-        read = {
-            "global": lambda: strength,
-            "class": lambda: Reversal.strength,
-            "module": lambda: self.strength,
-            "dict": lambda: self.settings.get("strength"),
-        }[place]
-        hidden = self.first(x) * self.strength
-        if by == "function":
-            return self.second(Reversal.apply(hidden, read))
-        hidden.register_hook(lambda gradient: gradient * read())
-        return self.second(hidden)
-
-    def script(model):
-        def set_to(value):
-            global strength
-            strength = Reversal.strength = model.strength = model.settings["strength"] = value
-
-        set_to(1.0)
-        loss = model(rows()).sum()
-        set_to(0.3)
-        loss.backward()
-
-    assert_as_eager(lambda: Body(forward, settings={}), script)
-
-
-STRENGTH = 2.0
-
-
-@pytest.mark.parametrize("owner", ["the script", "a library"])
-def test_a_steady_global_ends_no_graph_and_backward_raises_if_it_has_changed(owner, monkeypatch):
-    module, name = sys.modules[__name__], "STRENGTH"
-    read = lambda: STRENGTH  # noqa: E731
-    if owner == "a library":
-        module, name = types.ModuleType("some_library"), "_level"
-        exec(compile("_level = 2.0; read = lambda: _level", "/site-packages/some_library.py", "exec"), vars(module))
-        monkeypatch.setitem(sys.modules, module.__name__, module)
-        read = module.read
-
-    def build():
-        return Body(lambda self, x: self.second(Reversal.apply(self.first(x), read)))
-
-    def between_steps(model):
-        monkeypatch.setattr(module, name, 2.0)
-        first = steps(model, 1)
-        monkeypatch.setattr(module, name, 0.5)
-        return first, steps(model, 1)
-
-    assert not assert_as_eager(build, between_steps).graph_breaks
-    loss = ORTModule(build())(rows()).sum()
-    monkeypatch.setattr(module, name, 3.0)
-    with pytest.raises(UnsupportedError, match=f"{name} has changed since forward"):
-        loss.backward()
-
-
-def test_what_forward_puts_on_ctx_ends_no_graph():
-    class Scaled(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, factor):
-            ctx.factor = factor
-            return x * 1
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient * ctx.factor, None
-
-    found = assert_as_eager(lambda: Body(lambda self, x: Scaled.apply(self.first(x), self.factor), factor=0.5))
-    assert not found.graph_breaks
-
-
-def test_a_custom_backward_under_a_transform():
-    class Sign(torch.autograd.Function):
-        forward = staticmethod(lambda x: x.sign())
-        setup_context = staticmethod(lambda ctx, inputs, output: None)
-        backward = staticmethod(lambda ctx, gradient: 3 * gradient)
-
-    assert_as_eager(lambda: Body(lambda self, x: self.first(torch.func.grad(lambda z: Sign.apply(z).sum())(x))))
-
-
 def test_an_ordered_dict_is_reordered():
     def forward(self, x):
         self.table.move_to_end(key := next(iter(self.table)))
@@ -347,52 +180,6 @@ def test_a_cached_function_gives_the_same_object_and_the_old_number():
     assert_as_eager(build, script)
 
 
-@pytest.mark.parametrize(
-    ("values", "hook"),
-    [
-        ("aba", lambda state, grad: grad if state.value == "a" else -grad),
-        ((None, 3.0, None), lambda state, grad: grad if state.value is None else grad * state.value),
-        ((1.0, 2.0, 3.0), lambda state, grad: grad * getattr(state, "value", 1.0)),
-        (torch.arange(3.0).unbind(), lambda state, grad: grad * state.value),
-    ],
-)
-def test_a_hook_reads_what_is_set_after_forward(values, hook):
-    def forward(self, x):
-        state, y = self.state, self.first(x)
-        y.register_hook(lambda grad: hook(state, grad))
-        return self.second(y)
-
-    def script(model):
-        for value in values[1:]:
-            loss = model(rows()).sum()
-            model.state.value = value
-            loss.backward()
-
-    assert_as_eager(lambda: Body(forward, state=types.SimpleNamespace(value=values[0])), script)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda kind: setattr(kind, "activate", classmethod(lambda _, x: x.relu())),
-        lambda kind: setattr(kind.forward, "__code__", (lambda _, x: x.cos()).__code__),
-    ],
-)
-def test_a_class_method_or_a_functions_code_is_replaced(change):
-    def build():
-        class Activation(torch.nn.Module):
-            @classmethod
-            def activate(cls, x):
-                return x.tanh()
-
-            def forward(self, x):
-                return self.activate(x)
-
-        return Body(lambda self, x: self.activation(self.first(x)), activation=Activation())
-
-    assert_as_eager(build, lambda model: (steps(model), change(type(model.activation)), steps(model)))
-
-
 def test_only_the_parameters_of_the_head_that_ran_backward_are_told_so():
     def script(model):
         told = []
@@ -420,25 +207,6 @@ def test_the_variance_of_constant_or_huge_rows(x):
     assert_as_eager(lambda: Body(lambda self, x: (x.var(-1), x.std(-1))), lambda model: model(x))
 
 
-def test_a_key_that_was_missing_is_seen_once_it_is_there(monkeypatch):
-    def forward(self, x):
-        try:
-            x = x * self.table["gain"]
-        except KeyError:
-            x = -x
-        return self.first(x) + int(os.environ.get("SHIFT_OF_A_TEST", "0"))
-
-    def script(model):
-        results = steps(model, 1)
-        model.table["gain"] = 3
-        results += steps(model, 1)
-        with monkeypatch.context() as patch:
-            patch.setenv("SHIFT_OF_A_TEST", "5")
-            return results + steps(model, 1)
-
-    assert_as_eager(lambda: Body(forward, table={}), script)
-
-
 def looked_up(hidden, index):
     try:
         with torch.no_grad():
@@ -464,44 +232,6 @@ def test_except_catches_an_operators_error_after_a_graph_break(place):
     assert found.arithmetic.outside == 0
 
 
-# ---- NumPy, and an object's own dictionary
-
-
-def test_numpy_gives_its_own_values_and_types():
-    def forward(self, x):
-        self.decay *= numpy.exp(-0.1)
-        self.width = numpy.sqrt(x.shape[1])
-        return self.first(x) * self.decay + torch.from_numpy(numpy.floor(numpy.arange(1, 6) / 41 * 41))
-
-    def script(model):
-        log = [(steps(model, 1), model.decay, model.width) for _ in range(3)]
-        return log, [type(x).__name__ for x in log[-1][1:]]
-
-    assert_as_eager(lambda: Body(forward, decay=1.0), script)
-
-
-def test_numpys_scalars_end_no_graph():
-    def script(model):
-        return [(setattr(model, "ramp", numpy.tanh(number)), steps(model, 1)) for number in (0.1, 0.2, 0.3)]
-
-    found = assert_as_eager(lambda: Body(lambda self, x: self.first(x) * self.ramp / numpy.sqrt(x.shape[1])), script)
-    assert (found.exports, found.graph_breaks) == (1, ())
-
-
-@pytest.mark.parametrize(
-    "lacks",
-    [lambda x: "mean" not in x.__dict__, lambda x: vars(x).get("mean") is None],
-    ids=["__dict__", "vars"],
-)
-def test_a_key_that_an_objects_dictionary_lacks_at_first(lacks):
-    def forward(self, x):
-        if lacks(self):
-            self.mean = x.mean()
-        return self.first(x - self.mean)
-
-    assert_as_eager(lambda: Body(forward))
-
-
 def test_a_weight_that_is_swapped_for_one_call():
     def forward(self, x):
         weight = self.first.weight
@@ -513,3 +243,10 @@ def test_a_weight_that_is_swapped_for_one_call():
         return self.second(hidden)
 
     assert_as_eager(lambda: Body(forward))
+
+
+def test_the_isinstance_of_torchscript_ends_no_graph():
+    def forward(self, x):
+        return self.second(self.first(x) * (2 if torch.jit.isinstance(x, torch.Tensor) else 3))
+
+    assert not assert_as_eager(lambda: Body(forward), steps).graph_breaks

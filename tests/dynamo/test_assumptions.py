@@ -1,0 +1,126 @@
+"""A graph is not used once something that it has assumed no longer holds."""
+
+import os
+import types
+
+import pytest
+import torch
+from eager_kit import Body, assert_as_eager, rows, steps
+from torch import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore::ort_strategy.ORTWarning")
+
+
+@pytest.mark.parametrize("place", ["own class", "base", "subclass", "property"])
+def test_a_method_that_is_replaced_later(place):
+    def build():
+        class Base(nn.Module):
+            factor = property(lambda self: 2)
+
+            def helper(self, x):
+                return x.tanh()
+
+        class Layer(Base):
+            def forward(self, x):
+                return self.helper(x) * self.factor
+
+        return nn.Sequential(nn.Linear(5, 5), Layer())
+
+    def script(model):
+        before, layer = steps(model, 1), type(model[1])
+        match place:
+            case "own class":
+                layer.forward = lambda self, x: -x
+            case "property":
+                layer.factor = property(lambda self: 3)
+            case _:
+                (layer if place == "subclass" else layer.__base__).helper = lambda self, x: x.cos()
+        return before, steps(model, 2)
+
+    assert assert_as_eager(build, script).graphs[1].cause == "a method of a class was replaced"
+
+
+def test_hooks_for_all_modules_come_and_go():
+    def script(model):
+        results = steps(model, 1)
+        with nn.modules.module.register_module_forward_hook(lambda module, inputs, y: y + 1):
+            results += steps(model, 1)
+        return results + steps(model, 1)
+
+    assert_as_eager(lambda: Body(lambda self, x: self.second(self.first(x))), script)
+
+
+@pytest.mark.parametrize("make", [lambda: {"n": 1}, lambda: types.SimpleNamespace(n=1)], ids=["dict", "object"])
+def test_two_objects_that_are_later_one(make):
+    def forward(self, x, a, b):
+        if isinstance(a, dict):
+            a["n"] += 1
+            return self.first(x) * b["n"]
+        a.n += 1
+        return self.first(x) * b.n
+
+    assert_as_eager(lambda: Body(forward), lambda m: (m(rows(), make(), make()), m(rows(), one := make(), one)))
+
+
+def test_inputs_that_later_share_memory():
+    def script(model):
+        apart, near, far = (rows(), rows()), rows(4), rows(6)
+        return [model(*pair) for pair in (apart, (far[:3], far[3:]), (near[1:], near[:3]))], near, far
+
+    found = assert_as_eager(lambda: Body(lambda self, a, b: self.first(a.add_(1) * b)), script)
+    assert found.ort_calls == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda kind: setattr(kind, "activate", classmethod(lambda _, x: x.relu())),
+        lambda kind: setattr(kind.forward, "__code__", (lambda _, x: x.cos()).__code__),
+    ],
+)
+def test_a_class_method_or_a_functions_code_is_replaced(change):
+    def build():
+        class Activation(torch.nn.Module):
+            @classmethod
+            def activate(cls, x):
+                return x.tanh()
+
+            def forward(self, x):
+                return self.activate(x)
+
+        return Body(lambda self, x: self.activation(self.first(x)), activation=Activation())
+
+    assert_as_eager(build, lambda model: (steps(model), change(type(model.activation)), steps(model)))
+
+
+def test_a_key_that_was_missing_is_seen_once_it_is_there(monkeypatch):
+    def forward(self, x):
+        try:
+            x = x * self.table["gain"]
+        except KeyError:
+            x = -x
+        return self.first(x) + int(os.environ.get("SHIFT_OF_A_TEST", "0"))
+
+    def script(model):
+        results = steps(model, 1)
+        model.table["gain"] = 3
+        results += steps(model, 1)
+        with monkeypatch.context() as patch:
+            patch.setenv("SHIFT_OF_A_TEST", "5")
+            return results + steps(model, 1)
+
+    assert_as_eager(lambda: Body(forward, table={}), script)
+
+
+@pytest.mark.parametrize(
+    "lacks",
+    [lambda x: "mean" not in x.__dict__, lambda x: vars(x).get("mean") is None],
+    ids=["__dict__", "vars"],
+)
+def test_a_key_that_an_objects_dictionary_lacks_at_first(lacks):
+    def forward(self, x):
+        if lacks(self):
+            self.mean = x.mean()
+        return self.first(x - self.mean)
+
+    assert_as_eager(lambda: Body(forward))
