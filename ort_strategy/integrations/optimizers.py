@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.utils.hooks import RemovableHandle
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 Group = dict[str, Any]
@@ -54,10 +55,11 @@ class Fusion:
         self._fused: list[Group] = []
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._take_back),
+            optimizer.register_step_post_hook(self._after_step),
             optimizer.register_state_dict_pre_hook(self._take_back),  # The last step may have raised.
             optimizer.register_state_dict_post_hook(_count_steps_on_the_cpu),
         ]
+        _table_of(self._hooks[1]).move_to_end(self._hooks[1].id, last=False)
 
     def remove(self) -> None:
         self._take_back()
@@ -65,16 +67,23 @@ class Fusion:
             hook.remove()
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The choice waits for the user's closure, which makes the gradients, and for any later hook."""
+        """No other hook may see the choice, or the closure that waits for the user's to make the gradients."""
         self._take_back()
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if next(reversed(_table_of(self._hooks[0]))) != self._hooks[0].id:
+            return None
+        if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
+            return self._choose(optimizer)
 
         def then_choose() -> Any:
-            loss = closure() if closure else None
+            loss = closure()
             self._choose(optimizer)
             return loss
 
         return (args[0], then_choose, *args[2:]), {name: x for name, x in kwargs.items() if name != "closure"}
+
+    def _after_step(self, *_: Any) -> None:
+        self._take_back()
+        _table_of(self._hooks[0]).move_to_end(self._hooks[0].id)  # Not while torch goes through it.
 
     def _choose(self, optimizer: Optimizer) -> None:
         self._fused = [group for group in optimizer.param_groups if _can_fuse(optimizer, group)]
@@ -89,6 +98,10 @@ class Fusion:
     def _take_back(self, *_: Any) -> None:
         while self._fused:
             self._fused.pop()["fused"] = None
+
+
+def _table_of(hook: RemovableHandle) -> Any:
+    return hook.hooks_dict_ref()
 
 
 def _count_steps_on_the_cpu(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -116,7 +129,7 @@ def _can_fuse(optimizer: Optimizer, group: Group) -> bool:
     # Fused SGD starts the momentum of all its parameters at once, or of none.
     if group.get("momentum") and len({state.get("momentum_buffer") is None for state in states}) > 1:
         return False
-    return all(map(_suits_kernel, weights, states))
+    return len(set(weights)) == len(weights) and all(map(_suits_kernel, weights, states))
 
 
 def _suits_kernel(weight: Tensor, state: dict[str, Any]) -> bool:
@@ -126,8 +139,11 @@ def _suits_kernel(weight: Tensor, state: dict[str, Any]) -> bool:
     is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
     if not (is_dense and (weight.is_cpu or weight.is_cuda)):
         return False
+    if "step" in state and getattr(state["step"], "dtype", None) != torch.float32:
+        return False
     others: tuple[Any, ...] = (weight.grad, *(x for name, x in state.items() if name != "step" and x is not None))
-    form = Tensor, torch.strided, weight.dtype, weight.device, weight.shape
+    form = Tensor, torch.strided, weight.dtype, weight.device, weight.shape, False
     return all(
-        (type(x), x.layout, x.dtype, x.device, x.shape) == form and x.stride() == weight.stride() for x in others
+        (type(x), x.layout, x.dtype, x.device, x.shape, x.is_neg()) == form and x.stride() == weight.stride()
+        for x in others
     )

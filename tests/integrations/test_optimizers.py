@@ -124,3 +124,22 @@ def test_fabric_fuses():
     model = mlp()
     model, optimizer = lightning.Fabric(accelerator="cpu", strategy="ort").setup(model, AdamW(model.parameters()))
     assert fused_updates(lambda: train(model, optimizer)) == 3
+
+
+@pytest.mark.parametrize("arguments", [{}, {"closure": lambda: 7}])
+def test_hooks_see_a_plain_optimizer_whenever_they_were_added(arguments):
+    def note(optimizer, args, kwargs):
+        seen.append((args[1:], kwargs, optimizer.param_groups[0]["fused"]))
+
+    model, seen = mlp(), []
+    optimizer = AdamW(model.parameters())
+    optimizer.register_step_post_hook(lambda optimizer, *_: note(optimizer, (), arguments))
+    fuse_optimizer(optimizer).register_step_pre_hook(note)
+    model(torch.ones(2, 6)).sum().backward()
+    assert fused_updates(lambda: [optimizer.step(**arguments) for _ in range(3)]) == 2
+    assert seen == [((), arguments, None)] * 6
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+def test_a_parameter_that_is_given_twice():
+    assert compare(lambda parameters: AdamW(2 * list(parameters))) == 0

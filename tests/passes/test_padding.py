@@ -64,6 +64,11 @@ HEADS = {
     "last token": lambda x, mask: x[torch.arange(len(x)), mask.sum(1) - 1],
     "a token from the end": lambda x, mask: x[torch.arange(len(x)), -mask.sum(1)],
     "mean": lambda x, mask: (x * mask.unsqueeze(-1).expand(x.shape).float()).sum(1),
+    "gathered": lambda x, mask: x.gather(1, (mask.sum(1) - 1).view(-1, 1, 1).expand(-1, 1, 8)),
+    "filled": lambda x, mask: x.masked_fill(~mask[..., None], 0).sum(1),
+    "chosen": lambda x, mask: torch.where(mask[..., None], x, 0.5).mean(1),
+    "the padding chosen": lambda x, mask: torch.where(mask[..., None], 0.5, x).mean(1),
+    "log-likelihood": lambda x, mask: F.nll_loss(x.log_softmax(-1).flatten(0, 1), torch.where(mask, 3, -100).flatten()),
     "labels": lambda x, mask: F.cross_entropy(x.flatten(0, 1), torch.where(mask, 3, -100).flatten()),
 }
 
@@ -157,12 +162,43 @@ class Logits(Calls):
         return self.function(input_ids=ids, attention_mask=mask).logits
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", ["Bert", "Llama"])
 @pytest.mark.slow
-def test_classifiers_from_transformers(family, tmp_path):
+def test_classifiers_from_transformers(family, attention, tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = getattr(transformers, f"{family}Config")(vocab_size=9, pad_token_id=0, use_cache=False, **sizes)
+    config._attn_implementation = attention
     net = getattr(transformers, f"{family}ForSequenceClassification")(config).eval()
     masks = [batch(*shape)[1].long() for shape in ((3, 7), (5, 4))]
     batches = [(torch.randint(1, 9, mask.shape) * mask, mask) for mask in masks]
     assert skipping_products(Logits(net), tmp_path, batches) >= 9
+
+
+class WrittenOut(Encoder):
+    def attend(self, layer, x, mask):
+        queries, keys, values = layer(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        weights = self.as_mask(queries @ keys.mT / 2, mask[:, None, None]).softmax(-1)
+        return self.norm(x + (weights @ values).transpose(1, 2).flatten(2))
+
+
+LOWEST = torch.finfo().min
+
+
+@pytest.mark.parametrize(
+    ("hide", "count"),
+    [
+        (lambda scores, mask: scores + torch.where(mask, 0, LOWEST), 3),
+        (lambda scores, mask: scores.masked_fill(~mask, LOWEST), 3),
+        (lambda scores, mask: torch.where(mask, scores, LOWEST), 3),
+        (lambda scores, mask: scores.masked_fill(~(mask & mask.mT), LOWEST), 3),
+        (lambda scores, mask: scores + torch.where(mask, 0, -3.0), 3),
+        (lambda scores, mask: scores.masked_fill(~mask, -3.0), 0),
+        (lambda scores, mask: scores.masked_fill(~mask, LOWEST).mT, 0),
+        (lambda scores, mask: (scores + torch.where(mask, LOWEST, 0)).masked_fill(~mask, LOWEST), 0),
+    ],
+)
+def test_attention_that_is_written_out(hide, count, tmp_path):
+    batches = [batch(3, 7), batch(5, 4)]
+    batches[1][1][2] = False
+    assert skipping_products(WrittenOut(first, as_mask=hide), tmp_path, batches) == count

@@ -14,14 +14,13 @@ from ort_strategy.ir import Graph, Node, Value, same_shape, values_in
 from ort_strategy.ops.cross_entropy import CROSS_ENTROPY
 from ort_strategy.ops.fused_attention import ATTENTION
 from ort_strategy.passes.padding import masks
+from ort_strategy.passes.padding.operators import RESHAPES, before_broadcast, is_positive, keeps_finite, name_of
 from ort_strategy.passes.padding.positions import EVERYWHERE, NOWHERE, Positions, carried, restricted, union
+from ort_strategy.passes.padding.softmax import SOFTMAXES, hidden_keys, softmax_behind
 
 aten = torch.ops.aten
 
 _PRODUCTS = {aten.mm.default, aten.addmm.default}
-_RESHAPES = {"view", "_unsafe_view", "unsqueeze", "squeeze", "alias", "detach", "clone", "_to_copy"}
-_FINITE = {"add", "sub", "rsub", "mul", "neg", "where", "expand", "tanh", "sigmoid", "erf", "gelu", "silu", "relu"}
-_LEAST_EPSILON = 1e-20  # The slope of a root there still fits float32.
 _ALONG_ONE_DIMENSION = {"slice": 1, "split": 2, "split_with_sizes": 2, "cat": 1}
 """With the position of that dimension among the arguments."""
 
@@ -56,8 +55,8 @@ class _Analysis:
         """An operand that it does not name is needed whole."""
         if not (node.args and node.inputs and (results := values_in(node.outputs))):
             return
-        name, x, rank = _name(node), node.args[0], len(results[0].type.shape)
-        if name in _RESHAPES and node.op is not aten.view.dtype:
+        name, x, rank = name_of(node), node.args[0], len(results[0].type.shape)
+        if name in RESHAPES and node.op is not aten.view.dtype:
             yield x, self.need[node.output]
         elif name in ("t", "transpose", "permute"):
             yield self._along(node, x, dict(enumerate(_permutation(node))))
@@ -73,25 +72,30 @@ class _Analysis:
             yield self._selected(node, x, node.args[1] % (rank + 1))
         elif node.op is aten.index.Tensor:
             yield from self._indexed(*node.args)
-        elif _keeps_finite(node):
+        elif keeps_finite(node):
             yield from self._pointwise(node)
         elif node.op in (aten.mean.dim, aten.sum.dim_IntList) and node.args[1] and x.type.shape:
             reduced = {dim % len(x.type.shape) for dim in node.args[1]}
             kept = [dim for dim in range(len(x.type.shape)) if dim not in reduced]
             yield self._along(node, x, _same(kept) if node.args[2] else dict(enumerate(kept)))
-        elif name == "native_layer_norm" and _is_positive(node.args[4]):
+        elif name == "native_layer_norm" and is_positive(node.args[4]):
             yield self._along(node, x, _same(range(rank - len(node.args[1]))))
         elif node.op in _PRODUCTS:
             yield self._along(node, node.args[-2], {0: 0})
+        elif node.op is aten.bmm.default:
+            yield from self._batched_product(node, *node.args)
+        elif name in SOFTMAXES or name == "_log_softmax":
+            _, rows = self._along(node, x, _same(dim for dim in range(rank) if dim != node.args[1] % rank))
+            hiding = hidden_keys(node, self._late)
+            yield x, hiding.only_visible(rows, x.type.shape, rank - 1) if hiding else rows
+        elif name == "gather":
+            yield self._gathered(node, x, node.args[1] % max(rank, 1), node.args[2])
         elif node.op is ATTENTION:
             yield from self._attention(node, *node.args[:4])
         elif node.op is CROSS_ENTROPY or name == "projected_cross_entropy":
-            labels = node.args[1 if node.op is CROSS_ENTROPY else 3]
-            if labels not in self._late:
-                yield (
-                    x,
-                    restricted(EVERYWHERE, x.type.shape, [0], masks.other_than, labels, node.kwargs["ignore_index"]),
-                )
+            yield self._labelled(x, node.args[1 if node.op is CROSS_ENTROPY else 3], node.kwargs["ignore_index"])
+        elif name == "nll_loss_forward" and len(x.type.shape) == 2:
+            yield self._labelled(x, node.args[1], node.args[4])
 
     def _along(self, node: Node, operand: Value, dims: Mapping[int, int]) -> tuple[Value, Positions]:
         """`dims` pairs dimensions of the results with those of the operand."""
@@ -103,18 +107,55 @@ class _Analysis:
         for x in node.inputs:
             lacking = len(shape) - len(x.type.shape)
             _, positions = self._along(node, x, {dim + lacking: dim for dim in range(len(x.type.shape))})
-            if _name(node) == "mul" and len(node.inputs) == 2 and same_shape(x.type.shape, shape):
-                factor = _before_broadcast(node.inputs[node.inputs[0] is x])
-                if factor not in self._late and factor not in self._trainable:
-                    sizes = enumerate(factor.type.shape, len(shape) - len(factor.type.shape))
-                    dims = [dim for dim, size in sizes if size != 1]
-                    positions = restricted(positions, shape, dims, masks.other_than, factor, 0)
+            if (gate := self._gate(node, x)) and same_shape(x.type.shape, shape):
+                mask, unread_at = gate
+                sizes = enumerate(mask.type.shape, len(shape) - len(mask.type.shape))
+                dims = [dim for dim, size in sizes if size != 1]
+                positions = restricted(positions, shape, dims, masks.other_than, mask, unread_at)
             yield x, positions
+
+    def _gate(self, node: Node, x: Value) -> tuple[Value, int] | None:
+        """Another operand, and the value of it at which `x` does not count."""
+        name, args = name_of(node), node.args
+        if node.inputs.count(x) > 1:
+            return None
+        if name == "mul" and len(node.inputs) == 2:
+            mask, unread_at = node.inputs[node.inputs[0] is x], 0
+        elif name == "where" and x is not args[0]:
+            mask, unread_at = args[0], int(x is args[2])
+        elif name == "masked_fill" and x is args[0]:
+            mask, unread_at = args[1], 1
+        else:
+            return None
+        # A cast keeps a zero, but not a one.
+        mask = before_broadcast(mask, through_casts=not unread_at)
+        is_trained = mask.type.dtype.is_floating_point and mask in self._trainable
+        return None if mask in self._late or is_trained else (mask, unread_at)
+
+    def _labelled(self, x: Value, labels: Value, ignored: int) -> tuple[Value, Positions]:
+        if labels in self._late:
+            return x, EVERYWHERE
+        return x, restricted(EVERYWHERE, x.type.shape, [0], masks.other_than, labels, ignored)
+
+    def _batched_product(self, node: Node, left: Value, right: Value) -> Needs:
+        yield self._along(node, left, {0: 0, 1: 1})
+        _, positions = self._along(node, right, {0: 0, 2: 2})
+        if (softmax := softmax_behind(left)) and (hiding := hidden_keys(softmax, self._late)):
+            unflattened = (*softmax.output.type.shape[:-2], *right.type.shape[1:])
+            positions = hiding.only_visible(positions, unflattened, len(unflattened) - 2)
+        yield right, positions
+
+    def _gathered(self, node: Node, x: Value, dim: int, index: Value) -> tuple[Value, Positions]:
+        shape, index = x.type.shape, before_broadcast(index, through_casts=False)
+        _, positions = self._along(node, x, _same(each for each in range(len(shape)) if each != dim))
+        if (dim, len(shape)) == (1, 3) and index not in self._late and same_shape(index.type.shape, (shape[0], 1, 1)):
+            positions = restricted(positions, shape, [0, 1], masks.one_of_each, shape[1], index)
+        return x, positions
 
     def _selected(self, node: Node, x: Value, dim: int) -> tuple[Value, Positions]:
         shape = x.type.shape
         _, positions = self._along(node, x, dict(enumerate(each for each in range(len(shape)) if each != dim)))
-        if _name(node) == "select" and isinstance(node.args[2], int):
+        if name_of(node) == "select" and isinstance(node.args[2], int):
             positions = restricted(positions, shape, [dim], masks.one_position, shape[dim], node.args[2])
         return x, positions
 
@@ -135,54 +176,13 @@ class _Analysis:
         yield from ((x, restricted(EVERYWHERE, x.type.shape, dims, masks.visible_keys, mask)) for x in (key, value))
 
 
-def _name(node: Node | None) -> str:
-    is_ours = node is not None and getattr(node.op, "namespace", None) in ("aten", "ort_strategy")
-    return node.op.overloadpacket.__name__ if node and is_ours else ""
-
-
 def _same(dims: Iterable[int]) -> dict[int, int]:
     return {dim: dim for dim in dims}
 
 
 def _permutation(node: Node) -> list[int]:
     rank = len(node.output.type.shape)
-    if _name(node) == "permute":
+    if name_of(node) == "permute":
         return [dim % rank for dim in node.args[1]]
     first, second = (dim % max(rank, 1) for dim in node.args[1:] or (0, -1))
     return [{first: second, second: first}.get(dim, dim) for dim in range(rank)]
-
-
-def _before_broadcast(x: Value) -> Value:
-    """It is zero wherever this is."""
-    return _before_broadcast(x.node.args[0]) if x.node and _name(x.node) in ("expand", "_to_copy") else x
-
-
-def _keeps_finite(node: Node) -> bool:
-    """Whether it is pointwise, and has a finite value and slope whatever the operands that can be skipped."""
-    # The slope of a root at epsilon overflows float16.
-    has_range = all(x.type.dtype != torch.float16 for x in node.inputs)
-    match _name(node):
-        case "div":
-            return _is_positive(node.args[1]) and (has_range or not isinstance(node.args[1], Value))
-        case "sqrt" | "rsqrt":
-            return _is_positive(node.args[0]) and has_range
-        case "pow":
-            return node.op is aten.pow.Tensor_Scalar and node.args[1] in (2, 3)
-    return _name(node) in _FINITE
-
-
-def _is_positive(x: object) -> bool:
-    """Such as the mean square of a row, plus epsilon."""
-    if not isinstance(x, Value):
-        return isinstance(x, int | float) and x >= _LEAST_EPSILON
-    if x.node and _name(x.node) == "add" and x.node.kwargs.get("alpha", 1) == 1:
-        return _is_square(x.node.args[0]) and _is_positive(x.node.args[1])
-    return x.node is not None and _name(x.node) == "sqrt" and _is_positive(x.node.args[0])
-
-
-def _is_square(x: object) -> bool:
-    """Or a sum or mean of squares."""
-    node = x.node if isinstance(x, Value) else None
-    if node and _name(node) in ("mean", "sum"):
-        return _is_square(node.args[0])
-    return node is not None and node.op is aten.pow.Tensor_Scalar and node.args[1] == 2

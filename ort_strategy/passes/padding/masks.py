@@ -6,22 +6,49 @@ from ort_strategy.ir import Size
 from ort_strategy.ops import Builder, Tensor
 
 # No finite score makes up for this much, so the key's weight is exactly zero.
-_HIDING = -1e30
+HIDING = -1e30
 
 
 def visible_keys(g: Builder, mask: Tensor) -> Tensor:
-    """Of an attention mask: the keys that any query sees, as [batch, keys]."""
-    mask = mask.reshape((1,) * (4 - mask.rank) + mask.shape)
-    # A query whose keys are all lowered alike sees them all.
-    return (mask if mask.dtype == torch.bool else ~(mask - mask.max(-1) < _HIDING)).any([1, 2])
+    """Of a mask of `scaled_dot_product_attention`: the keys that any query sees, as [batch, keys]."""
+    return _for_any_query(mask, 4) if mask.dtype == torch.bool else unlowered_keys(g, mask, 4)
+
+
+def unlowered_keys(g: Builder, mask: Tensor, rank: int) -> Tensor:
+    """The same, for a mask that is added to scores of this rank. A query whose keys are lowered alike sees them all."""
+    mask = _with_rank(mask, rank)
+    return _for_any_query(~(mask - mask.max(-1) < HIDING), rank)
+
+
+def kept_keys(g: Builder, is_kept: Tensor, rank: int) -> Tensor:
+    """The same, for scores that are replaced by one low number where they are not kept."""
+    is_kept = _with_rank(is_kept, rank)
+    return _for_any_query(is_kept | ~is_kept.any(-1), rank)
+
+
+def unfilled_keys(g: Builder, is_filled: Tensor, rank: int) -> Tensor:
+    return kept_keys(g, ~is_filled, rank)
+
+
+def _with_rank(mask: Tensor, rank: int) -> Tensor:
+    return mask.reshape((1,) * (rank - mask.rank) + mask.shape)
+
+
+def _for_any_query(is_seen: Tensor, rank: int) -> Tensor:
+    return _with_rank(is_seen, rank).any(list(range(1, rank - 1)))
 
 
 def other_than(g: Builder, x: Tensor, number: int) -> Tensor:
-    return ~x.eq(number)
+    return (~x if number else x) if x.dtype == torch.bool else ~x.eq(number)
 
 
 def one_position(g: Builder, length: Size, index: Size) -> Tensor:
     return _is_at(g, length, g.scalar(index, torch.int64))
+
+
+def one_of_each(g: Builder, length: Size, index: Tensor) -> Tensor:
+    """What a gather of one position from each sequence reads."""
+    return _is_at(g, length, index.reshape([index.shape[0], 1]))
 
 
 def indexed(g: Builder, height: Size, width: Size, rows: Tensor, columns: Tensor) -> Tensor:
