@@ -19,6 +19,8 @@ def to_ort(tensors: Sequence[torch.Tensor]) -> Iterator[OrtValue]:
     # DLPack would refuse strides, and silently drop torch's lazy negation.
     if any(map(torch.Tensor.is_neg, tensors)):
         tensors = [x.resolve_neg() for x in tensors]
+    if not all(map(torch.Tensor.numel, tensors)):  # To torch, an empty tensor is contiguous whatever its strides.
+        tensors = [x if x.numel() else x.new_empty(x.shape) for x in tensors]
     dense = map(torch.Tensor.contiguous, tensors)
     if not _FLAGS_BOOLEANS:
         return map(bindings.OrtValue.from_dlpack, map(to_dlpack, dense))

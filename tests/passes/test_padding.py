@@ -129,7 +129,7 @@ def test_a_custom_backward_sees_every_position(tmp_path):
         def backward(ctx, grad):
             return grad + ctx.saved_tensors[0]
 
-    assert skipping_products(Encoder(first, Regularised.apply), tmp_path) == 0
+    assert skipping_products(Encoder(first, lambda x: Regularised.apply(x)), tmp_path) == 0
 
 
 def test_a_hook_that_gives_padding_a_gradient():

@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 import torch
 from torch import fx
-from torch._decomp.decompositions import _rnn_helper
 from torch._dynamo.variables import TupleVariable
 from torch._dynamo.variables.user_defined import UserDefinedTupleVariable
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -105,33 +104,6 @@ def unused_lookups_kept() -> Patch:
     return around(OutputGraph, "remove_unused_graphargs", remove_unused)
 
 
-@optional
-def lstms_of_any_length() -> Patch:
-    """An LSTM whose input needs a gradient would be unrolled, although oneDNN's kernel gives that gradient too."""
-    from torch._decomp.decompositions import select_one_layer_lstm_function
-
-    def select(x: Any, *others: Any) -> Any:
-        return select_one_layer_lstm_function(x.detach(), *others)
-
-    return patch("torch._decomp.decompositions.select_one_layer_lstm_function", select)
-
-
-def dropout_between_recurrent_layers() -> Patch:
-    """torch's rule for tracing a recurrent module loses that dropout, so it is given one layer at a time."""
-
-    def all_layers(x: Any, hidden: Any, weights: Any, biased: bool, layers: int, p: float, *settings: Any) -> Any:
-        training, bidirectional, batch_first, step = settings
-        x, finals, count = x.transpose(0, 1) if batch_first else x, [], 1 + bidirectional
-        for first in range(0, layers * count, count):
-            x = torch.dropout(x, p, True) if first and p and training else x
-            own = hidden[first : first + count], weights[first : first + count]
-            x, final = _rnn_helper(x, *own, biased, 1, 0.0, training, bidirectional, False, step)
-            finals += final
-        return x.transpose(0, 1) if batch_first else x, finals
-
-    return patch("torch._decomp.decompositions._rnn_helper", all_layers)
-
-
 @contextlib.contextmanager
 def traces_released() -> Iterator[None]:
     """A trace's symbols and fake tensors hold each other through C++, where Python's collector cannot see the cycle."""
@@ -173,3 +145,24 @@ def scripts_isinstance_traced() -> Patch:
         return original(function, tx, args, kwargs)
 
     return around(SkipFunctionVariable, "call_function", call)
+
+
+@optional
+@contextlib.contextmanager
+def exceptions_keep_their_arguments() -> Iterator[None]:
+    """Before 2.13, `args` is a list, and that of a `KeyError` has a message of Dynamo's in place of the key."""
+    from torch._dynamo.exc import raise_observed_exception
+    from torch._dynamo.variables import ConstDictVariable
+    from torch._dynamo.variables.misc import ExceptionVariable
+
+    def look_up(original: Callable[..., Any], table: Any, tx: Any, key: Any) -> Any:
+        return original(table, tx, key) if key in table else raise_observed_exception(KeyError, tx, args=[key])
+
+    def get(original: Callable[..., Any], error: Any, tx: Any, name: str) -> Any:
+        return TupleVariable(list(error.args)) if name == "args" else original(error, tx, name)
+
+    with contextlib.ExitStack() as stack:
+        if torch.__version__ < "2.13.0.dev0":
+            stack.enter_context(around(ConstDictVariable, "getitem_const_raise_exception_if_absent", look_up))
+            stack.enter_context(around(ExceptionVariable, "var_getattr", get))
+        yield
