@@ -51,7 +51,6 @@ def peak_bytes(name: str, contender: Contender) -> int:
 
 
 def _peak_bytes(name: str, contender: Contender) -> int:
-    importlib.import_module("lightning")  # Both sides start with what a training script has imported.
     _start(name, contender, False)
     _steps.run(passes=1)
     return worker.added_bytes() - 2 * sum(weight.nbytes for weight in _steps.parameters if weight.requires_grad)
@@ -73,6 +72,7 @@ def best_rate(bfloat16: bool) -> float:
 class _Steps(worker.Training):
     def __init__(self, name: str, contender: Contender, bfloat16: bool) -> None:
         self.case, self.bfloat16 = Case(name), bfloat16
+        self.lightning = importlib.import_module("lightning")  # A script imports it whatever its strategy.
         super().__init__(self.case, contender)
 
     def set_up(self, model: nn.Module, contender: Contender) -> None:
@@ -81,9 +81,7 @@ class _Steps(worker.Training):
         if contender == ORT_ALONE:
             torch.set_num_threads(1)
         if contender in (ORT, ORT_ALONE):
-            import lightning
-
-            fabric = lightning.Fabric(accelerator="cpu", strategy="ort")
+            fabric = self.lightning.Fabric(accelerator="cpu", strategy="ort")
             self.model, self.optimizer = fabric.setup(model, self.optimizer)
         else:
             self.model = (INDUCTOR if contender == INDUCTOR else EAGER).wrap(model)

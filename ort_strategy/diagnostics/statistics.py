@@ -117,11 +117,10 @@ class Step:
 
     def record(self) -> None:
         """In place of the earlier steps of its models."""
-        for earlier in [step for step in PROCESS.steps if step.models & self.models]:
-            for statistics in {*earlier.models, PROCESS}:
-                statistics.steps.remove(earlier)
-        for statistics in {*self.models, PROCESS}:
-            statistics.steps.append(self)
+        replaced = (model for step in PROCESS.steps if step.models & self.models for model in step.models)
+        for statistics in {PROCESS, *self.models, *replaced}:
+            others = [step for step in statistics.steps if not step.models & self.models]
+            statistics.steps = [*others, self] if statistics is PROCESS or statistics in self.models else others
 
 
 def steps_of(models: Collection[Statistics]) -> list[Step]:

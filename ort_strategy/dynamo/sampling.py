@@ -122,9 +122,9 @@ class Sampler:
             self._judge(self._read_history(roots_of_backward(thread)), is_settled, covers_step=self.answers_for_steps)
 
     def _read_history(self, roots: list[Any]) -> Collection[Statistics]:
-        if not any(step.is_profiled for step in self._statistics.steps):
-            step_from_history(roots, self._statistics).record()
-        return self._statistics.steps[0].models
+        if (step := next((step for step in self._statistics.steps if step.is_profiled), None)) is None:
+            (step := step_from_history(roots, self._statistics)).record()
+        return step.models
 
     def _judge(
         self, models: Collection[Statistics], is_settled: bool, in_training: bool = True, covers_step: bool = False

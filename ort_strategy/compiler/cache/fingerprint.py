@@ -24,6 +24,7 @@ from ort_strategy.torch_compat.guard_facts import LITERALS
 _LIBRARIES = {"torch", "ort_strategy", "numpy", "sympy", "onnx", "onnx_ir"}
 _STANDARD = {"abc", "builtins", "collections", "contextlib", "copyreg", "dataclasses", "enum", "functools"}
 _STANDARD |= {"_functools", "_operator", "itertools", "math", "numbers", "operator", "pathlib", "types", "typing"}
+_STANDARD |= {"reprlib"}  # From Python 3.13, it wraps the `__repr__` of a dataclass.
 _TRUSTED = _LIBRARIES | _STANDARD
 _OPEN_ENDED = {"__import__", "eval", "exec", "globals", "input", "open"}
 # The ways in which those libraries read a file.
