@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import ort_strategy
 
-_ROUNDS = 7
+_ROUNDS = 15
 _ROWS, _WIDTH, _PICKS = 8192, 512, 65536
 
 
@@ -70,8 +70,8 @@ def expressions() -> list[str]:
     return [each.strip() for line in EXPRESSIONS.strip().splitlines() for each in line.split(" | ")]
 
 
-def speed(expression: str) -> tuple[float, bool]:
-    """Torch's time over ORT's, and whether the graph has torch's kernel for any of it."""
+def speed(expression: str) -> tuple[float, float, bool]:
+    """Torch's time over ORT's, torch's time, and whether the graph has torch's kernel for any of it."""
     torch.manual_seed(0)
     used = compile(expression, "<operator>", "eval").co_names
     operands = {name: x for name, x in _operands().items() if name in used}
@@ -86,5 +86,6 @@ def speed(expression: str) -> tuple[float, bool]:
         return time.perf_counter() - start
 
     with warnings.catch_warnings(action="ignore", category=ort_strategy.ORTWarning):
-        ratios = [seconds(eager) / seconds(wrapped) for _ in range(3 + _ROUNDS)][-_ROUNDS:]
-    return statistics.median(ratios), ort_strategy.report(wrapped).torch_nodes > 0
+        rounds = [(seconds(eager), seconds(wrapped)) for _ in range(3 + _ROUNDS)][-_ROUNDS:]
+    ratio, torchs = statistics.median(a / b for a, b in rounds), statistics.median(a for a, _ in rounds)
+    return ratio, torchs, ort_strategy.report(wrapped).torch_nodes > 0

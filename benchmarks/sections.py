@@ -155,11 +155,13 @@ def whole_jobs() -> Parts:
 def single_operators() -> Parts:
     speeds = {each: operators.speed(each) for each in operators.expressions()}
     slow = [
-        [f"`{each}`", f"{speed:.2f}", "yes" * in_torch] for each, (speed, in_torch) in speeds.items() if speed < 0.5
+        [f"`{each}`", f"{speed:.2f}", f"{1e3 * seconds:.2f} ms", "yes" * in_torch]
+        for each, (speed, seconds, in_torch) in speeds.items()
+        if speed < 0.5
     ]
-    median = statistics.median(speed for speed, _ in speeds.values())
+    median = statistics.median(speed for speed, *_ in speeds.values())
     summary = f"The median of {len(speeds)} is {median:.2f}, and {len(slow)} are at less than half of torch's speed."
-    table = [_table(["expression", "speed", "has a kernel of torch's"], slow)] * bool(slow)
+    table = [_table(["expression", "speed", "torch's time", "has a kernel of torch's"], slow)] * bool(slow)
     return {"operators": "\n\n".join([summary, *table, page.machine()])}
 
 

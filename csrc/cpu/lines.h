@@ -11,14 +11,16 @@ void for_each_lines(Threads threads, const Extent& x, const Body& body) {
   require(x.rank() == 3, "an input must have three dimensions");
   constexpr int64_t kWidest = 256;
   const int64_t inner = x.size(2), pieces = ceil_div(inner, kWidest);
-  threads.parallel_for(x.size(0) * pieces, x.size(1) * std::min(inner, kWidest), [&](int64_t first, int64_t last) {
-    // A line may be one element, beside which a division would be dear.
-    int64_t outer = first / pieces, begin = first % pieces * kWidest;
-    for (int64_t piece = first; piece < last; ++piece) {
-      body(outer, begin, std::min(begin + kWidest, inner));
-      if ((begin += kWidest) >= inner) begin = 0, ++outer;
-    }
-  });
+  constexpr int64_t kCacheMiss = 64;  // However short a line is, it may be far from the last.
+  threads.parallel_for(x.size(0) * pieces, kCacheMiss + x.size(1) * std::min(inner, kWidest),
+                       [&](int64_t first, int64_t last) {
+                         // A line may be one element, beside which a division would be dear.
+                         int64_t outer = first / pieces, begin = first % pieces * kWidest;
+                         for (int64_t piece = first; piece < last; ++piece) {
+                           body(outer, begin, std::min(begin + kWidest, inner));
+                           if ((begin += kWidest) >= inner) begin = 0, ++outer;
+                         }
+                       });
 }
 
 // Calls `body(along, across)` for each element of some lines, in the order of memory.

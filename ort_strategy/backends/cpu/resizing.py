@@ -1,4 +1,4 @@
-"""Linear and cubic resizing, one axis at a time. torch's decomposition gathers every corner at the result's size."""
+"""Resizing, one axis at a time. torch's decomposition gathers every corner at the result's size."""
 
 import functools
 import operator
@@ -67,7 +67,29 @@ def _resize(
     return y.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 
 
+def _repeat_nearest(
+    options: Options,
+    backend: Backend,
+    original: Callable[..., Any],
+    x: Tensor,
+    sizes: Sequence[int] | None,
+    factors: Sequence[float] | None,
+) -> Tensor:
+    """Doubling needs no positions, and fuses with its neighbours."""
+    doubles = factors and not sizes and list(factors) == [2] * (x.dim() - 2)
+    if not (doubles and can_fuse(backend, x)) or x.numel() == 0:
+        return original(x, sizes, factors)
+    y = x.float()
+    for dim in reversed(range(2, x.dim())):
+        y = torch.stack([y, y], dim + 1).flatten(dim, dim + 1)
+    # It is no view, so it may be changed in place.
+    return y.to(x.dtype).clone(memory_format=suggest_memory_format(x))
+
+
 SUBSTITUTES: dict[Any, Substitute] = {
+    **dict.fromkeys(
+        (aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec), _repeat_nearest
+    ),
     aten.upsample_bilinear2d.vec: functools.partial(_resize, _linear),
     aten.upsample_trilinear3d.vec: functools.partial(_resize, _linear),
     aten.upsample_bicubic2d.vec: functools.partial(_resize, _cubic),

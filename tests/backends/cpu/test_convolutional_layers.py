@@ -188,3 +188,9 @@ def test_a_group_norm_between_convolutions_is_neither_transposed_nor_saved(affin
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
         running_on_ort(net, x)
     assert [shape for shape in saved if shape.numel() == 3 * 12 * 9 * 7] == [(3, 9, 7, 12)]
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5), (2, 3, 4, 5), (1, 2, 3, 1, 4)])
+def test_doubling_by_the_nearest_pixel_looks_up_no_positions(shape):
+    forward, backward = matches_eager(lambda x: F.interpolate(x, scale_factor=2).mul_(3), leaf(*shape))
+    assert forward["FusedRows"] and not {"Gather", "GatherAlong", "EmbeddingGrad"} & {*forward, *backward}
