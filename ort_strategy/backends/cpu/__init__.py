@@ -20,6 +20,7 @@ from ort_strategy.backends.cpu import (
     stock,
 )
 from ort_strategy.backends.cpu.bfloat16 import Bfloat16
+from ort_strategy.backends.cpu.comparisons import compare_positions_as_floats
 from ort_strategy.backends.cpu.images import save_float32_images, save_images
 from ort_strategy.backends.cpu.lines import use_line_kernels
 from ort_strategy.backends.cpu.products import skip_padding, use_native_products
@@ -51,7 +52,14 @@ aten = torch.ops.aten
 _PORTABLE = Passes(
     joint=[projected_loss.drop_logits],
     backward=[projected_loss.fuse_logit_gradients],
-    lowered=[embeddings.fold_addends, embeddings.fold_gathers, use_line_kernels, store_halves, fuse_rows],
+    lowered=[
+        embeddings.fold_addends,
+        embeddings.fold_gathers,
+        compare_positions_as_floats,
+        use_line_kernels,
+        store_halves,
+        fuse_rows,
+    ],
 )
 _TUNED = Passes(
     joint=[
