@@ -45,3 +45,9 @@ def test_a_negative_position_is_eagers_error():
 def test_resizing_takes_one_axis_at_a_time(mode, shape, target, corners):
     forward, _ = matches_eager(lambda x: F.interpolate(x, mode=mode, align_corners=corners, **target), leaf(*shape))
     assert forward["Gather"] + forward["GatherAlong"] <= (len(shape) - 2) * (4 if mode == "bicubic" else 2)
+
+
+def test_exp_and_softmax_of_float64_have_kernels():
+    x = leaf(5, 7, dtype=torch.float64)
+    forward, backward = matches_eager(lambda x: x.T.exp().softmax(-1).softmax(0), x, tolerance=1e-13)
+    assert forward["DoubleExp"] == forward["DoubleSoftmax"] == backward["DoubleSoftmaxGradient"] == 1
