@@ -30,6 +30,6 @@ def _is_last(x: Tensor, dim: int) -> bool:
 
 
 def _call(g: Builder, kernel: str, *operands: Tensor) -> Any:
-    if {x.dtype for x in (g.result, *operands)} != {torch.float64}:
+    if any(x.dtype != torch.float64 for x in operands):
         return NotImplemented
     return g.native(kernel, *operands, results=[(torch.float64, operands[0].shape)])[0]
