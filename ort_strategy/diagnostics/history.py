@@ -22,7 +22,8 @@ def step_from_history(roots: Iterable[Any], model: Statistics) -> Step:
         op, count = _arithmetic(node)
         if not count and op != OUR_FUNCTION:
             continue
-        if call := next((call for call in calls if node._sequence_nr() in call.nodes), None):
+        number = node._sequence_nr()
+        if call := next((call for call in calls if number in call.nodes), None):
             reached.add(call)
         elif count:
             counts[Uncaptured(f"aten::{op}", STEP, on_purpose=False)] += count

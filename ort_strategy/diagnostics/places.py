@@ -39,18 +39,13 @@ def costly_places(samples: Sequence[Sample], all_statistics: Iterable[Statistics
     counts = Counter[str]()
     for each, count in (item for sample in samples for item in sample.outside.items()):
         counts[each.call] += count * (not each.on_purpose)
+    total = Arithmetic.of(samples).total if counts.total() else 0
     tables = [statistics.interruptions for statistics in all_statistics]
 
     def place(name: str, count: int) -> Place:
         remarks = [remark for table in tables for remark in table.get(name, ())]
         otherwise = _WITHOUT_A_BREAK.get(name, _UNKNOWN)
         remark = max(remarks, key=lambda each: each.cure in cures.KEEPS_CODE_OUT, default=otherwise)
-        return Place(
-            name,
-            count / Arithmetic.of(samples).total,
-            remark.reason,
-            remark.source,
-            cures.at(remark.source, remark.cure),
-        )
+        return Place(name, count / total, remark.reason, remark.source, cures.at(remark.source, remark.cure))
 
     return [place(name, count) for name, count in counts.most_common() if count]

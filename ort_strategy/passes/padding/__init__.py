@@ -16,7 +16,7 @@ from ort_strategy.ops.fused_attention import ATTENTION
 from ort_strategy.passes.padding import masks
 from ort_strategy.passes.padding.operators import RESHAPES, before_broadcast, is_positive, keeps_finite, name_of
 from ort_strategy.passes.padding.positions import EVERYWHERE, NOWHERE, Positions, carried, restricted, union
-from ort_strategy.passes.padding.softmax import SOFTMAXES, hidden_keys, softmax_behind
+from ort_strategy.passes.padding.softmax import SOFTMAXES, HiddenKeys, hidden_keys, softmax_behind
 
 aten = torch.ops.aten
 
@@ -171,9 +171,8 @@ class _Analysis:
         # Beside `is_causal`, the largest number in a row of the mask may be for a key that is hidden.
         if mask is None or mask in self._late or (node.kwargs["causal"] and mask.type.dtype != torch.bool):
             return
-        batch, _, _, keys = (1,) * (4 - len(mask.type.shape)) + mask.type.shape
-        dims = [dim for dim, size in ((0, batch), (2, keys)) if size != 1]
-        yield from ((x, restricted(EVERYWHERE, x.type.shape, dims, masks.visible_keys, mask)) for x in (key, value))
+        hiding = HiddenKeys(masks.visible_keys, mask, rank=4)
+        yield from ((x, hiding.only_visible(EVERYWHERE, x.type.shape, 2)) for x in (key, value))
 
 
 def _same(dims: Iterable[int]) -> dict[int, int]:

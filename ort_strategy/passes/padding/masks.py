@@ -9,9 +9,9 @@ from ort_strategy.ops import Builder, Tensor
 HIDING = -1e30
 
 
-def visible_keys(g: Builder, mask: Tensor) -> Tensor:
+def visible_keys(g: Builder, mask: Tensor, rank: int) -> Tensor:
     """Of a mask of `scaled_dot_product_attention`: the keys that any query sees, as [batch, keys]."""
-    return _for_any_query(mask, 4) if mask.dtype == torch.bool else unlowered_keys(g, mask, 4)
+    return _for_any_query(mask, rank) if mask.dtype == torch.bool else unlowered_keys(g, mask, rank)
 
 
 def unlowered_keys(g: Builder, mask: Tensor, rank: int) -> Tensor:
