@@ -1,4 +1,4 @@
-"""`nox` runs the tests on the oldest and on the newest supported releases. Arguments after `--` go to pytest."""
+"""`nox` runs the whole suite on the oldest and on the newest supported releases. Arguments after `--` go to pytest."""
 
 import tomllib
 from pathlib import Path
@@ -7,6 +7,7 @@ import nox
 from packaging.requirements import Requirement
 
 PROJECT = tomllib.loads(Path(__file__).with_name("pyproject.toml").read_text())["project"]
+WHOLE_SUITE = "pytest", "-m", "", "--numprocesses", "auto"
 
 nox.options.sessions = ["oldest", "newest"]
 nox.options.error_on_missing_interpreters = True
@@ -20,14 +21,14 @@ def oldest(session: nox.Session) -> None:
     bounds = {each.name: bound.version for each in requirements for bound in each.specifier if bound.operator == ">="}
     bounds["pytorch-lightning"] = bounds["lightning"]
     session.install(".[test]", *(f"{name}=={version}" for name, version in bounds.items()))
-    session.run("pytest", *session.posargs)
+    session.run(*WHOLE_SUITE, *session.posargs)
 
 
 @nox.session(python="3.13")
 def newest(session: nox.Session) -> None:
     """Whatever pip offers today."""
     session.install(".[test]")
-    session.run("pytest", *session.posargs)
+    session.run(*WHOLE_SUITE, *session.posargs)
 
 
 @nox.session(python="3.13")
@@ -36,4 +37,4 @@ def gpu(session: nox.Session) -> None:
     session.install(".[test]")
     session.run_install("pip", "uninstall", "--yes", "onnxruntime", "onnxruntime-gpu", silent=True)
     session.install("onnxruntime-gpu")
-    session.run("pytest", *session.posargs)
+    session.run(*WHOLE_SUITE, *session.posargs)
