@@ -136,7 +136,7 @@ def inline_blocks(graph: Graph, symbols: Collection[sympy.Symbol]) -> None:
         call, saved = calls[node.args[0]], node.outputs[-1]
         if call.joint not in converted:
             converted[call.joint] = _block_graph(call.joint, symbols)
-        instances[saved] = _Instance(graph, converted[call.joint], call)
+        instances[saved] = _Instance(graph, converted[call.joint], call, len(instances))
         return [*instances[saved].forward(node.args[1]), saved]
 
     graph.rewrite(rule)
@@ -155,8 +155,9 @@ def _block_graph(joint: Joint, symbols: Collection[sympy.Symbol]) -> Graph:
 class _Instance:
     """Appends copies of a block's nodes to the graph that calls it."""
 
-    def __init__(self, graph: Graph, block: Graph, call: _Call) -> None:
-        self._graph, self._block, self._signature, self._paths = graph, block, call.joint.signature, call.paths
+    def __init__(self, graph: Graph, block: Graph, call: _Call, number: int) -> None:
+        self._graph, self._block, self._signature = graph, block, call.joint.signature
+        self._paths, self._number = call.paths, number
         self._copies: dict[Value, Value] = {}
         self._origins: dict[Origin, Origin] = {}
 
@@ -179,5 +180,6 @@ class _Instance:
 
     def _origin(self, node: Node) -> Origin:
         if node.origin not in self._origins:
-            self._origins[node.origin] = replace(node.origin, module=node.origin.module.replace(*self._paths, 1))
+            module = node.origin.module.replace(*self._paths, 1)
+            self._origins[node.origin] = replace(node.origin, module=module, block=self._number)
         return self._origins[node.origin]

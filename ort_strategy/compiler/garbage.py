@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-_THRESHOLDS = 20_000, 10, 1_000_000
+_THRESHOLDS = 20_000, 1_000_000, 1_000_000
 _WORTH_A_COLLECTION = 3.0  # Seconds of exporting.
 
 _postponing = threading.Lock()
@@ -16,7 +16,7 @@ _postponing = threading.Lock()
 
 @contextlib.contextmanager
 def collections_postponed() -> Iterator[None]:
-    """Full ones, until the end of the outermost such block."""
+    """All but those of the youngest objects, until the end of the outermost such block."""
     if not (gc.isenabled() and _postponing.acquire(blocking=False)):
         yield
         return
@@ -28,7 +28,7 @@ def collections_postponed() -> Iterator[None]:
         gc.set_threshold(*thresholds)
         _postponing.release()
     if time.perf_counter() - start > _WORTH_A_COLLECTION:
-        gc.collect()
+        gc.collect(generation=1)  # Nothing that was made in the block is older.
         release_free_pages()
 
 

@@ -1,17 +1,18 @@
 """How much arithmetic ATen nodes do."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from ort_strategy.diagnostics.arithmetic import Count, operations
 from ort_strategy.ir.graph import Node, Value, values_in
+from ort_strategy.ir.types import Shape
 
 
 def operations_of(nodes: Iterable[Node]) -> Count:
-    return sum(map(_operations, nodes))
+    calls = Counter(_call(node, results[0]) for node in nodes if (results := values_in(node.outputs)))
+    return sum(repeats * operations(*call) for call, repeats in calls.items())
 
 
-def _operations(node: Node) -> Count:
+def _call(node: Node, result: Value) -> tuple[str, tuple[Shape, ...], Shape]:
     name = getattr(getattr(node.op, "overloadpacket", None), "__name__", "")
-    operands = [x.type.shape if isinstance(x, Value) else () for x in node.args]
-    results = values_in(node.outputs)
-    return operations(name, operands, results[0].type.shape) if results else 0
+    return name, tuple(x.type.shape if isinstance(x, Value) else () for x in node.args), result.type.shape

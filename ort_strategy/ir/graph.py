@@ -20,6 +20,8 @@ class Origin:
     backward: bool = False
     checkpointed: bool = False
     """Whether backward computes the result again, as it does where the user checkpoints."""
+    block: int | None = None
+    """The number of the call, if it is in a repeated block."""
 
 
 @dataclass(eq=False, repr=False)

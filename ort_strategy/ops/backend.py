@@ -65,6 +65,10 @@ class Backend(Protocol):
         """Whether backward hands on its gradients between sessions. Every plan must then be proven."""
 
     @property
+    def shares_sessions(self) -> bool:
+        """Whether a session costs so little to start that repeated blocks may each be a run of the same one."""
+
+    @property
     def substitutes(self) -> Mapping[Any, Substitute]: ...
 
     @property

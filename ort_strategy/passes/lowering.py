@@ -6,6 +6,7 @@ exactly where eager's would.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,13 +67,21 @@ class Placement:
     """One for each node left in torch."""
     operations_in_torch: Count
 
+    @classmethod
+    def total(cls, parts: Sequence["Placement"]) -> "Placement":
+        fallbacks = [fallback for part in parts for fallback in part.fallbacks]
+        return cls(sum(x.ort_nodes for x in parts), fallbacks, sum(x.operations_in_torch for x in parts))
 
-def lower(graph: Graph, backend: Backend, refusal: str | None = None) -> tuple[Builder, Placement]:
-    """Lower `graph` into a new builder's. Given a `refusal`, leave every node in torch for that reason."""
+
+def lower(graph: Graph, backend: Backend, refusal: str | None = None, passed: int = 0) -> tuple[Builder, Placement]:
+    """Lower `graph` into a new builder's. Given a `refusal`, leave every node in torch for that reason.
+
+    The last `passed` outputs are only read by other plans. So they may lie in any order, and share memory.
+    """
     lowering = _Lowering(graph, backend, refusal)
     for node in graph.nodes:
         lowering.visit(node)
-    return lowering.finish()
+    return lowering.finish(passed)
 
 
 def runs_on_ort(node: Node) -> bool:
@@ -113,8 +122,9 @@ class _Lowering:
             else:
                 self._translated.add(node)
 
-    def finish(self) -> tuple[Builder, Placement]:
-        self._g.graph.outputs = self._for_torch(self._source.outputs)
+    def finish(self, passed: int) -> tuple[Builder, Placement]:
+        outputs, returned = self._source.outputs, len(self._source.outputs) - passed
+        self._g.graph.outputs = [*self._for_torch(outputs[:returned]), *map(self._pass_on, outputs[returned:])]
         self._g.graph.prune()
         fallbacks = [self._fallbacks[node] for node in self._g.graph.nodes if node in self._fallbacks]
         in_torch = operations_of(node for node in self._source.nodes if node not in self._translated)
@@ -231,7 +241,7 @@ class _Lowering:
                 elif not value.node.inputs:
                     self._keep(value.node)  # torch makes it without waiting for a session.
                 else:
-                    self._in_torch[value] = self._hand_over(value)
+                    self._in_torch[value] = self._hand_over(value, value.type, self._handed_over)
         return map_arguments(lambda item: self._in_torch[item] if isinstance(item, Value) else item, arguments)
 
     def _view_in_torch(self, value: Value, node: Node) -> None:
@@ -246,17 +256,25 @@ class _Lowering:
                 return
         self._keep(node)
 
-    def _hand_over(self, value: Value) -> Tensor:
-        """A value computed in a session, as a tensor of its own with the traced dtype and strides."""
-        traced = value.type
+    def _pass_on(self, value: Value) -> Tensor:
+        if value.node in self._translated and value in self._in_ort:
+            order = self._g.backend.memory_order([layout_of(self._in_ort[value])])
+            if value not in self._in_torch or order != value.type.order:
+                return self._hand_over(value, replace(value.type, order=order), taken=set())
+        return self._for_torch(value)
+
+    def _hand_over(self, value: Value, traced: TensorType, taken: set[Value]) -> Tensor:
+        """A value computed in a session, as a tensor of the type `traced`. It shares no memory that is `taken`."""
         physical = self._in_ort[value].permute(traced.order or range(len(traced.shape))).to(traced.dtype)
         layout = layout_of(physical)
         base = layout.base
         is_computed = base.node is not None and runs_on_ort(base.node) and base.op not in SOURCES
-        if not is_computed or not layout.is_whole_base or base in self._handed_over:
+        if not is_computed or not layout.is_whole_base:
+            base = physical.copy()  # A reshape may have made this very copy.
+        if base in taken:
             (base,) = self._g.add(Prim.COPY, [physical], [physical.type], {})
         assert isinstance(base, Tensor)
-        self._handed_over.add(base)
+        taken.add(base)
         return self._window(base, traced, traced.strides, 0)
 
     def _window(self, base: Tensor, traced: TensorType, strides: Any, offset: Any) -> Tensor:

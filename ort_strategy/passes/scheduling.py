@@ -1,8 +1,7 @@
 """Groups a lowered graph into as few sessions as it allows, and writes the plan."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, map_arguments, values_in
@@ -20,8 +19,8 @@ _SPENT_ACTIVATIONS_PER_SESSION = 12
 _SPENT_SHARE_PER_SESSION = 1 / 6
 
 
-def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = (), *, refused: bool = False) -> Plan:
-    """`activations` are the inputs that nothing but this plan keeps alive.
+def schedule(graph: Graph, backend: Backend, shares: Mapping[Value, float] = {}, *, refused: bool = False) -> Plan:
+    """`shares` are `shares_of_a_session`, for the inputs that nothing but this plan keeps alive.
 
     If the graph was `refused`, no session calls torch's operators for it.
     """
@@ -31,7 +30,7 @@ def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = ()
 
     nodes = [node for node in graph.nodes if node.op not in VIEWS and node.op not in SOURCES]
     nodes = _with_early_outputs(nodes) if graph.gradients and backend.has_stages else nodes
-    groups = list(_groups(nodes, emitter_for, set(activations)))
+    groups = list(_groups(nodes, emitter_for, shares))
     slots = _Slots(graph.inputs)
     last_reader = {value: index for index, group in enumerate(groups) for node in group for value in _reads(node)}
     last_reader.update(dict.fromkeys(values_in(graph.outputs), len(groups)))
@@ -49,13 +48,7 @@ def schedule(graph: Graph, backend: Backend, activations: Collection[Value] = ()
             args, kwargs = slots.refer((node.args, node.kwargs))
             binds = tuple(readings(node.outputs)[symbol] for symbol in node.binds)
             steps.append(TorchStep(node.op, args, kwargs, slots.of(node.inputs), slots.assign(node.outputs), binds))
-
-    live = set(slots.of(values_in(graph.outputs)))
-    for index, step in reversed(list(enumerate(steps))):
-        steps[index] = replace(step, releases=tuple({*step.reads, *step.writes} - live))
-        live.update(step.reads)
-    unused = tuple(index for index in range(len(graph.inputs)) if index not in live)
-    return Plan(backend.device, len(graph.inputs), unused, tuple(steps), tuple(slots.refer(graph.outputs)))
+    return Plan.of(backend.device, len(graph.inputs), steps, slots.refer(graph.outputs))
 
 
 def _with_early_outputs(nodes: list[Node]) -> list[Node]:
@@ -80,20 +73,19 @@ def _reads(node: Node) -> list[Value]:
 
 
 def _groups(
-    nodes: list[Node], emitter_for: Callable[[Node], Emitter | None], activations: set[Value]
+    nodes: list[Node], emitter_for: Callable[[Node], Emitter | None], shares: Mapping[Value, float]
 ) -> Iterator[list[Node]]:
     """Sessions and single torch nodes, in an order that they can run in.
 
     Session nodes keep their order. A torch node goes before the open session if it can, and otherwise waits
     behind it until a session node needs it.
     """
-    last_reader = {value: node for node in nodes for value in _reads(node) if value in activations}
+    last_reader = {value: node for node in nodes for value in _reads(node) if value in shares}
     session: list[Node] = []
     waiting: list[Node] = []
     in_session: set[Node | None] = set()
     in_waiting: set[Node | None] = set()
     spent = 0.0
-    shares = _shares_of_a_session(activations)
     current: Emitter | None = None
 
     def close() -> Iterator[list[Node]]:
@@ -124,7 +116,7 @@ def _groups(
     yield from close()
 
 
-def _shares_of_a_session(activations: set[Value]) -> dict[Value, float]:
+def shares_of_a_session(activations: Collection[Value]) -> dict[Value, float]:
     """How much of what one session may hold each takes up."""
     sizes = {value: usual_bytes(value) for value in activations}
     most = _SPENT_SHARE_PER_SESSION * sum(sizes.values()) if len(sizes) > _SPENT_ACTIVATIONS_PER_SESSION else math.inf

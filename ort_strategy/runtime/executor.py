@@ -1,5 +1,6 @@
 """Runs a plan."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,5 +24,8 @@ class Executor:
     ) -> None:
         """Raises `UnsupportedError` if ONNX Runtime refuses one of the plan's models."""
         self.plan = plan
-        self.sessions = sum(isinstance(step, SessionStep) for step in plan.steps)
-        self.run = as_function(plan, lambda step: step.model.load(options, before_backward), stages)
+        models = {id(step.model): step.model for step in plan.steps if isinstance(step, SessionStep)}
+        runs = Counter(id(step.model) for step in plan.steps if isinstance(step, SessionStep))
+        loaded = {key: model.load(options, before_backward and runs[key] == 1) for key, model in models.items()}
+        self.sessions = runs.total()
+        self.run = as_function(plan, lambda step: loaded[id(step.model)], stages)

@@ -1,7 +1,7 @@
 """A compiled graph: steps that pass values through numbered slots, each emptied after its last use."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -63,6 +63,18 @@ class Plan:
     unused_arguments: tuple[int, ...]
     steps: tuple[SessionStep | TorchStep, ...]
     outputs: tuple[Any, ...]
+
+    @classmethod
+    def of(
+        cls, device: torch.device, arguments: int, steps: Sequence[SessionStep | TorchStep], outputs: Sequence[Any]
+    ) -> "Plan":
+        """Works out what each step releases."""
+        live, releasing = {output.index for output in outputs if isinstance(output, Slot)}, []
+        for step in reversed(steps):
+            releasing.append(replace(step, releases=tuple({*step.reads, *step.writes} - live)))
+            live.update(step.reads)
+        unused = tuple(index for index in range(arguments) if index not in live)
+        return cls(device, arguments, unused, tuple(reversed(releasing)), tuple(outputs))
 
 
 @dataclass(frozen=True)

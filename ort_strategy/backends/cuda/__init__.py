@@ -46,6 +46,7 @@ class CudaBackend:
     fuses: bool
     holds_halves = True
     has_stages = False
+    shares_sessions = False
 
     @classmethod
     def of(cls, device: torch.device) -> "CudaBackend":

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -22,7 +23,7 @@ def quick_tracing() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if _active.acquire(blocking=False):
             stack.callback(_active.release)
-            for speedup in (_remembered_arithmetic, _no_function_names, _no_guard_profile, _no_guard_text):
+            for speedup in _SPEEDUPS:
                 stack.enter_context(speedup())
         yield
 
@@ -47,6 +48,20 @@ def _no_guard_text() -> Patch:
 
     is_logged = log_state.is_artifact_enabled("guards") or os.environ.get("TORCH_TRACE")
     return contextlib.nullcontext() if is_logged else patch.object(GuardManagerWrapper, "__str__", lambda _: "")
+
+
+@optional
+def _remembered_source_lines() -> Patch:
+    """Each guard quotes the line that it came from, and shortens the name of its file. Few of them differ."""
+    from torch._dynamo.guards import format_frame
+
+    texts: dict[Any, str] = {}
+
+    def recall(frame: traceback.FrameSummary, **style: Any) -> str:
+        key = frame.filename, frame.lineno, frame.name, *style.items()
+        return texts.get(key) or texts.setdefault(key, format_frame(frame, **style))
+
+    return patch("torch._dynamo.guards.format_frame", recall)
 
 
 @optional
@@ -108,3 +123,6 @@ def _remembered_arithmetic() -> Patch:
     keys |= {"maybe_as_int": lambda node: node._expr, "wrap_int": lambda node, number: (type(number), number)}
     methods: dict[str, Any] = {name: remembered(getattr(SymNode, name), key) for name, key in keys.items()}
     return patch.multiple(SymNode, **methods)
+
+
+_SPEEDUPS = _remembered_arithmetic, _remembered_source_lines, _no_function_names, _no_guard_profile, _no_guard_text

@@ -1,0 +1,39 @@
+"""Joins the plans of a graph's sections into one."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ort_strategy.ir import Graph, Value, map_arguments
+from ort_strategy.passes.sections import Section
+from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
+
+
+def link(graph: Graph, device: torch.device, plans: Iterable[tuple[Section, Plan]]) -> Plan:
+    """A plan that comes several times has its steps copied, and they share its models."""
+    slots = {value: slot for slot, value in enumerate(graph.inputs) if isinstance(value, Value)}
+    outputs: dict[Value, Slot] = {}
+    steps: list[SessionStep | TorchStep] = []
+    count = len(graph.inputs)
+    for section, plan in plans:
+        own = sum(len(step.writes) for step in plan.steps)
+        moved = [*map(slots.__getitem__, section.inputs), *range(count, count + own)]
+        count += own
+        steps += (_moved(step, moved) for step in plan.steps)
+        results = [moved[output.index] for output in plan.outputs]
+        outputs.update(zip(section.outputs, map(Slot, results), strict=False))
+        slots.update(zip(section.passed, results[len(section.outputs) :], strict=True))
+    returned = [outputs[item] if isinstance(item, Value) else item for item in graph.outputs]
+    return Plan.of(device, len(graph.inputs), steps, returned)
+
+
+def _moved(step: SessionStep | TorchStep, slots: list[int]) -> SessionStep | TorchStep:
+    def refer(item: Any) -> Any:
+        return Slot(slots[item.index]) if isinstance(item, Slot) else item
+
+    step = replace(step, reads=tuple(slots[x] for x in step.reads), writes=tuple(slots[x] for x in step.writes))
+    if isinstance(step, SessionStep):
+        return step
+    return replace(step, args=map_arguments(refer, step.args), kwargs=map_arguments(refer, step.kwargs))

@@ -1,0 +1,155 @@
+"""Cuts an ATen graph at its repeated blocks, so that the sections which are alike can share one plan.
+
+A cut comes just before a block's first product, whose operands are in memory anyway. So it parts nothing that would fuse.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+
+from ort_strategy.ir import Graph, Node, TensorType, Value, values_in
+from ort_strategy.ir.arithmetic import operations_of
+from ort_strategy.ir.layout import root_of
+from ort_strategy.passes.partition import is_free, is_pointwise
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Section:
+    """A stretch of a graph, whose nodes and values it shares. It has its own place for each view that it needs."""
+
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+    """Those of the whole graph."""
+    passed: list[Value]
+    """What later sections read."""
+    gradients: int
+    """How many of the last inputs follow from incoming gradients."""
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Sections with equal ones do the same with inputs of the same types."""
+        numbers = {value: number for number, value in enumerate(self.inputs)}
+
+        def describe(item: Any) -> Hashable:
+            if isinstance(item, Value):
+                return numbers.setdefault(item, len(numbers))
+            if isinstance(item, list | tuple):
+                return type(item), *map(describe, item)
+            if isinstance(item, dict):
+                return dict, *item, *map(describe, item.values())
+            if isinstance(item, int | float | complex | str | torch.device):
+                return repr(item)  # Python takes 1, 1.0 and True as equal, and 0.0 as -0.0.
+            return item if isinstance(item, sympy.Basic) else (id, id(item))
+
+        calls = tuple((x.op, x.ordered, x.binds, describe((x.args, x.kwargs, x.outputs))) for x in self.nodes)
+        return calls, tuple(x.type for x in numbers), describe((self.outputs, self.passed)), self.gradients
+
+    def extract(self, given: Sequence[TensorType]) -> Graph:
+        """A graph of its own, for inputs of the `given` types. They differ from the traced ones only in their order."""
+        graph = Graph.extract(self.inputs, self.nodes, [*self.outputs, *self.passed])
+        nodes, graph.nodes, graph.gradients, as_traced = graph.nodes, [], self.gradients, {}
+        for position, (traced, stored) in enumerate(zip(graph.inputs[:], given, strict=True)):
+            if stored.order != traced.type.order:
+                graph.inputs[position] = x = Value(stored)
+                # Lowering makes this a copy only for an operator that is left in torch.
+                as_traced[traced] = graph.add(aten.clone.default, [x], [traced.type], nodes[0].origin).output
+        graph.nodes += nodes
+        graph.reconnect(as_traced)
+        return graph
+
+
+def sections_of(graph: Graph) -> list[Section]:
+    """In order, or none if no two would be alike."""
+    runs = _runs(graph)
+    if len(runs) < 3:
+        return []
+    cutter = _Cutter(graph, runs)
+    sections = list(map(cutter.section, runs))
+    repeats = Counter(section.structure for section in sections)
+    if len(repeats) == len(sections) or not _can_run_apart(sections):
+        return []
+    kept: list[Section] = []
+    for is_repeated, group in itertools.groupby(zip(sections, runs, strict=True), lambda x: repeats[x[0].structure] > 1):
+        alike, their_runs = zip(*group, strict=True)
+        kept += alike if is_repeated else [cutter.section([node for run in their_runs for node in run])]
+    return kept
+
+
+def _runs(graph: Graph) -> list[list[Node]]:
+    """The nodes that do work, with a new run at each block's first product."""
+    runs: list[list[Node]] = [[]]
+    run_of: dict[Node | None, int] = {}
+    blocks: set[int | None] = {None}
+    read, sizes_known_in = {value for node in graph.nodes for value in node.inputs}, 0
+    for node in itertools.filterfalse(_costs_nothing, graph.nodes):
+        if node.origin.block not in blocks and operations_of([node]) != 0:
+            blocks.add(node.origin.block)
+            runs.append([])
+        run = len(runs) - 1
+        # What can fuse with its operands joins them, as the sum for a bias does, unless it would then be kept long.
+        if is_pointwise(node) or node.op is aten.sum.dim_IntList:
+            ready = max((run_of.get(x.node, -1) for x in _ancestry(node.inputs)[0]), default=-1)
+            if ready >= sizes_known_in and (ready == run - 1 or read.isdisjoint(node.outputs)):
+                run = ready
+        sizes_known_in = run if node.binds else sizes_known_in
+        run_of[node] = run
+        runs[run].append(node)
+    return runs
+
+
+def _costs_nothing(node: Node) -> bool:
+    """Lowering reads an input in place of its clone."""
+    return is_free(node) or (node.op is aten.clone.default and root_of(node.args[0]).node is None)
+
+
+def _ancestry(values: Iterable[Value]) -> tuple[list[Value], set[Node]]:
+    """The values in memory that these are made from at no cost, and the nodes that make them so."""
+    stored, free, pending = [], set(), list(values)
+    while pending:
+        if (node := (value := pending.pop()).node) is None or not _costs_nothing(node):
+            stored.append(value)
+        elif node not in free:
+            free.add(node)
+            pending += node.inputs
+    return stored, free
+
+
+class _Cutter:
+    def __init__(self, graph: Graph, runs: list[list[Node]]) -> None:
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._gradients = graph.downstream(graph.inputs[len(graph.inputs) - graph.gradients :])
+        self._last = runs[-1][-1]
+        # An output leaves the section that has its memory, so that views of it still share that.
+        self._outputs: dict[Node, list[Value]] = {}
+        for value in dict.fromkeys(values_in(graph.outputs)):
+            maker = root_of(value).node
+            self._outputs.setdefault(self._last if maker is None or _costs_nothing(maker) else maker, []).append(value)
+        self._readers: dict[Value, set[Node]] = {}
+        for node in itertools.chain.from_iterable(runs):
+            for value in _ancestry([*node.inputs, *self._outputs.get(node, ())])[0]:
+                self._readers.setdefault(value, set()).add(node)
+
+    def section(self, run: list[Node]) -> Section:
+        outputs = [value for node in run for value in self._outputs.get(node, ())]
+        read, free = _ancestry([*(value for node in run for value in node.inputs), *outputs])
+        own = set(run)
+        inputs = sorted(dict.fromkeys(x for x in reversed(read) if x.node not in own), key=self._gradients.__contains__)
+        passed = [x for node in run for x in values_in(node.outputs) if not own.issuperset(self._readers.get(x, ()))]
+        nodes = sorted(own | free, key=self._positions.__getitem__)
+        return Section(inputs, nodes, outputs, passed, sum(x in self._gradients for x in inputs))
+
+
+def _can_run_apart(sections: list[Section]) -> bool:
+    """A value that is passed on loses its gaps. And an output's view may need a size that a later section finds out."""
+    are_dense = all(value.type.dense for section in sections for value in section.passed)
+    last_to_bind = max((i for i, each in enumerate(sections) if any(node.binds for node in each.nodes)), default=0)
+    return are_dense and all(root_of(x) is x for section in sections[:last_to_bind] for x in section.outputs)
