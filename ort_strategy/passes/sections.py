@@ -1,6 +1,6 @@
 """Cuts an ATen graph at its repeated blocks, so that the sections which are alike can share one plan.
 
-A cut comes just before a block's first product, whose operands are in memory anyway. So it parts nothing that would fuse.
+A cut comes just before a block's first product, whose operands are in memory anyway. So little fusion is lost.
 """
 
 import itertools
@@ -78,7 +78,9 @@ def sections_of(graph: Graph) -> list[Section]:
     if len(repeats) == len(sections) or not _can_run_apart(sections):
         return []
     kept: list[Section] = []
-    for is_repeated, group in itertools.groupby(zip(sections, runs, strict=True), lambda x: repeats[x[0].structure] > 1):
+    for is_repeated, group in itertools.groupby(
+        zip(sections, runs, strict=True), lambda x: repeats[x[0].structure] > 1
+    ):
         alike, their_runs = zip(*group, strict=True)
         kept += alike if is_repeated else [cutter.section([node for run in their_runs for node in run])]
     return kept
@@ -87,23 +89,42 @@ def sections_of(graph: Graph) -> list[Section]:
 def _runs(graph: Graph) -> list[list[Node]]:
     """The nodes that do work, with a new run at each block's first product."""
     runs: list[list[Node]] = [[]]
-    run_of: dict[Node | None, int] = {}
+    run_of: dict[Node, int] = {}
     blocks: set[int | None] = {None}
     read, sizes_known_in = {value for node in graph.nodes for value in node.inputs}, 0
     for node in itertools.filterfalse(_costs_nothing, graph.nodes):
         if node.origin.block not in blocks and operations_of([node]) != 0:
             blocks.add(node.origin.block)
-            runs.append([])
+            runs[-1], moved = _without_preparation(runs[-1], node.origin.block)
+            run_of.update(dict.fromkeys(moved, len(runs)))
+            runs.append(moved)
         run = len(runs) - 1
         # What can fuse with its operands joins them, as the sum for a bias does, unless it would then be kept long.
         if is_pointwise(node) or node.op is aten.sum.dim_IntList:
-            ready = max((run_of.get(x.node, -1) for x in _ancestry(node.inputs)[0]), default=-1)
+            ready = max(map(run_of.__getitem__, _makers(node)), default=-1)
             if ready >= sizes_known_in and (ready == run - 1 or read.isdisjoint(node.outputs)):
                 run = ready
         sizes_known_in = run if node.binds else sizes_known_in
         run_of[node] = run
         runs[run].append(node)
-    return runs
+    return list(filter(None, runs))
+
+
+def _without_preparation(run: list[Node], block: int | None) -> tuple[list[Node], list[Node]]:
+    """Splits off what `block` makes from the graph's inputs alone, such as an activation that it needs again."""
+    movable: set[Node] = set()
+    for node in run:
+        if node.origin.block == block and not node.ordered and movable.issuperset(_makers(node)):
+            movable.add(node)
+    for node in reversed(run):
+        if node not in movable:
+            movable.difference_update(_makers(node))
+    return [node for node in run if node not in movable], [node for node in run if node in movable]
+
+
+def _makers(node: Node) -> set[Node]:
+    """The nodes that put its operands in memory."""
+    return {value.node for value in _ancestry(node.inputs)[0] if value.node}
 
 
 def _costs_nothing(node: Node) -> bool:

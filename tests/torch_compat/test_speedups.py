@@ -1,6 +1,4 @@
-"""Remembering symbolic arithmetic changes no graph, and leaves torch as it was."""
-
-import contextlib
+"""The shortcuts of tracing change no graph, and leave torch as it was."""
 
 import torch
 from capture_kit import Net, Pair
@@ -11,10 +9,11 @@ from ort_strategy.torch_compat.patches import speedups
 
 def folded(_, hidden):
     rows = hidden.shape[0]
+    hidden = hidden.view(rows, 2, 1, 4).cumsum(1).view(-1, 4).sin().view(rows, 8)
     return torch.cat([hidden[: rows // 2].flip(0), hidden.t().reshape(-1, 8)[rows // 2 :] * (rows % 3)])
 
 
-def test_the_models_are_the_same_without_it(tmp_path, monkeypatch):
+def test_the_models_are_the_same_without_them(tmp_path, monkeypatch):
     def models(name):
         pair = Pair(Net(folded), save_onnx=tmp_path / name, cache_dir=tmp_path / f"{name}_cache")
         for rows in (11, 14):
@@ -24,5 +23,5 @@ def test_the_models_are_the_same_without_it(tmp_path, monkeypatch):
     methods = dict(vars(SymNode))
     quick = models("quick")
     assert vars(SymNode) == methods
-    monkeypatch.setattr(speedups, "_remembered_arithmetic", contextlib.nullcontext)
+    monkeypatch.setattr(speedups, "_SPEEDUPS", ())
     assert quick[1] and models("plain") == quick

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
-from ort_strategy.torch_compat.names import Patch, optional
-from ort_strategy.torch_compat.shapes import replacements_version
+from ort_strategy.torch_compat.names import Patch, around, optional
+from ort_strategy.torch_compat.shapes import expression_of, replacements_version
 
 _ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min")
 _LOGIC = ("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_")
@@ -125,4 +125,30 @@ def _remembered_arithmetic() -> Patch:
     return patch.multiple(SymNode, **methods)
 
 
-_SPEEDUPS = _remembered_arithmetic, _remembered_source_lines, _no_function_names, _no_guard_profile, _no_guard_text
+@optional
+def _contiguous_views_at_once() -> Patch:
+    """A fake tensor is reshaped one dimension at a time, and SymPy has to prove that each of them divides."""
+    from torch import _refs
+    from torch._prims_common import is_contiguous_or_false, make_contiguous_strides_for
+    from torch._subclasses import FakeTensor
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    def is_packed(x: Any) -> bool:
+        return is_contiguous_or_false(x) and expression_of(x.stride(-1)) == 1
+
+    def reshape(original: Callable[..., Any], x: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is FakeTensor and get_proxy_mode() is None and is_packed(x):
+            return x.as_strided(shape, make_contiguous_strides_for(shape))
+        return original(x, shape, *args, **kwargs)
+
+    return around(_refs, "_reshape_view_helper_core_alg", reshape)
+
+
+_SPEEDUPS = (
+    _contiguous_views_at_once,
+    _no_function_names,
+    _no_guard_profile,
+    _no_guard_text,
+    _remembered_arithmetic,
+    _remembered_source_lines,
+)
