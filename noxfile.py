@@ -1,4 +1,7 @@
-"""`nox` runs the whole suite on the oldest and on the newest supported releases. Arguments after `--` go to pytest."""
+"""`nox` runs the whole suite on the oldest and on the newest supported releases. Arguments after `--` go to pytest.
+
+`tests/stacks` skips the training libraries that are missing. Only `nox -s stacks` installs those.
+"""
 
 import tomllib
 from pathlib import Path
@@ -29,6 +32,13 @@ def newest(session: nox.Session) -> None:
     """Whatever pip offers today."""
     session.install(".[test]")
     session.run(*WHOLE_SUITE, *session.posargs)
+
+
+@nox.session(python="3.11")
+def stacks(session: nox.Session) -> None:
+    """The training libraries, with whichever release of torch they all accept."""
+    session.install(".[test,stacks]")
+    session.run(*WHOLE_SUITE, "tests/stacks", *session.posargs)
 
 
 @nox.session(python="3.13")

@@ -43,7 +43,7 @@ def set_up() -> None:
     print(f"Installing into {ENVIRONMENT} and compiling the kernels, which takes a few minutes.", flush=True)
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=sys.platform != "win32")
-    # Left to itself pip takes the newest torch, and may fetch gigabytes for it. One that is there already stays.
+    # The release that CI uses, where pip would take the newest. One that is there already stays.
     if not any(ENVIRONMENT.glob("**/site-packages/torch-*.dist-info")):
         python("-m", "pip", "install", "--quiet", TORCH)
     python("-m", "pip", "install", "--quiet", "--editable", f"{CHECKOUT}[test]")

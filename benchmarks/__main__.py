@@ -18,7 +18,7 @@ def main() -> None:
     for name in args.sections or sections.SECTIONS:
         parts = sections.SECTIONS[name]()
         print(*parts.values(), sep="\n\n", end="\n\n", flush=True)
-        page.write(parts)
+        page.write(parts, page.machine())
 
 
 if __name__ == "__main__":

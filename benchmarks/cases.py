@@ -42,3 +42,9 @@ class Case:
             net.config.num_hidden_layers = self.layers
             model.net = type(net)(net.config)
         return model, [tuple(torch.cat([tensor] * self.batch_factor) for tensor in batch) for batch in batches]
+
+
+def switch_dropout_off(model: torch.nn.Module) -> None:
+    """Two sides that are compared would draw different masks."""
+    for module in model.modules():
+        module.training = isinstance(module, torch.nn.BatchNorm2d)

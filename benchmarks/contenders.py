@@ -1,7 +1,7 @@
 """The ways of running a model that are compared."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,3 +38,10 @@ def use_caches_in(folder: Path) -> None:
     """A process is cold if it is the first to be given `folder`, and warm otherwise."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
     os.environ["ORT_STRATEGY_CACHE_DIR"] = str(folder / "ort")
+
+
+def turns(contenders: Sequence[Contender], rounds: int) -> Iterator[Contender]:
+    """Each has one in every round, and each round is opened by another."""
+    for number in range(rounds):
+        first = number % len(contenders)
+        yield from [*contenders[first:], *contenders[:first]]

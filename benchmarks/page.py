@@ -3,28 +3,29 @@
 import platform
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+from ort_strategy.runtime.native import kernel_library
+
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 
-def write(parts: Mapping[str, str]) -> None:
-    """Replace what stands between `<!-- name -->` and the next `<!-- end -->`."""
+def write(parts: Mapping[str, str], machine: str) -> None:
+    """Replace what stands between `<!-- name -->` and the next `<!-- end -->`, and say where it was measured."""
     text = PAGE.read_text(encoding="utf-8")
     for name, markdown in parts.items():
         before, marker, rest = text.partition(f"<!-- {name} -->\n")
         if not marker:
             raise ValueError(f"{PAGE} has no part called {name!r}")
-        text = f"{before}{marker}{markdown}\n{rest[rest.index('<!-- end -->') :]}"
+        text = f"{before}{marker}{markdown}\n\n{machine}\n{rest[rest.index('<!-- end -->') :]}"
     PAGE.write_text(text, encoding="utf-8")
 
 
 def machine() -> str:
-    from ort_strategy.runtime.native import kernel_library
 
     kernels, cpuinfo = kernel_library(), Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
@@ -54,3 +55,11 @@ def plot(ratios: Mapping[str, Mapping[str, Sequence[float]]]) -> None:
     axes.set_xlabel("speed ÷ eager, forward and backward")
     axes.legend()
     figure.savefig(PAGE.with_suffix(".png"), dpi=100)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(map(table_row, [header, ["---", *["---:"] * (len(header) - 1)], *rows]))
+
+
+def table_row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"

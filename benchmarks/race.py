@@ -4,17 +4,15 @@ import copy
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch import nn
 
 import ort_strategy
 from benchmarks import worker
-from benchmarks.cases import Case
-from benchmarks.contenders import EAGER, ORT, Contender
+from benchmarks.cases import Case, switch_dropout_off
+from benchmarks.contenders import EAGER, ORT, Contender, turns
 
 GRADIENT_TOLERANCE = 1e-4
 ROUNDS = 21
@@ -45,9 +43,7 @@ Results = dict[Contender, Result]
 
 def race(case: Case, contenders: Sequence[Contender], *, rounds: int = ROUNDS, warm: bool = False) -> Results:
     results: Results = {}
-    with ExitStack() as stack:
-        caches = {each: Path(stack.enter_context(tempfile.TemporaryDirectory())) for each in contenders}
-        processes = {each: stack.enter_context(worker.fresh_process(caches[each])) for each in contenders}
+    with worker.fresh_processes(contenders) as (processes, caches):
         for each in contenders:
             results[each] = Result(processes[each](worker.start, case, each))
         take_turns(processes, results, rounds)
@@ -60,12 +56,9 @@ def race(case: Case, contenders: Sequence[Contender], *, rounds: int = ROUNDS, w
 
 
 def take_turns(processes: Mapping[Contender, worker.Process], results: Results, rounds: int) -> None:
-    """Only one process works at any time. Each round is opened by another."""
-    contenders = list(processes)
-    for number in range(rounds):
-        first = number % len(contenders)
-        for each in [*contenders[first:], *contenders[:first]]:
-            results[each].rounds.append(processes[each](worker.step_seconds, ROUND_SECONDS))
+    """Only one process works at any time."""
+    for each in turns(list(processes), rounds):
+        results[each].rounds.append(processes[each](worker.step_seconds, ROUND_SECONDS))
 
 
 def checked_gradient_error(case: Case) -> float:
@@ -79,8 +72,7 @@ def checked_gradient_error(case: Case) -> float:
 
 def _gradient_error(case: Case) -> float:
     eager, batches = case.build()
-    for module in eager.modules():
-        module.training = isinstance(module, nn.BatchNorm2d)  # The two sides would draw different dropout masks.
+    switch_dropout_off(eager)
     wrapped = ORT.wrap(copy.deepcopy(eager))
     for model in (eager, wrapped):
         for batch in batches:

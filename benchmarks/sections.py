@@ -11,6 +11,7 @@ from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, REGIONAL_INDUCTOR, Contender
 from benchmarks.full_size import FULL_SIZE
 from benchmarks.others import OTHERS
+from benchmarks.page import table
 from benchmarks.race import Result, Results, checked_gradient_error, race
 from benchmarks.whole_steps import EAGER_FUSED, ORT_ALONE, Check
 from benchmarks.workloads import WORKLOADS
@@ -25,7 +26,6 @@ def float32_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     errors = [f"{check.error:.0e}" for _, check in races.values()]
     scaling = [f"{statistics.median(r[ORT].speed_ratios(r[ORT_ALONE])):.2f}" for r, _ in races.values()]
     rows = [["ORT, all threads ÷ one", *scaling, ""], ["ORT's gradient error", *errors, ""]]
-    rows.append(["ORT's start-up", *(_seconds(r[ORT].cold_seconds) for r, _ in races.values()), ""])
     return {"float32 steps": _steps_table(races, rivals, rate, rows)}
 
 
@@ -39,6 +39,7 @@ def bfloat16_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
 def avx2_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     """On a CPU with AVX-512, both sides are held to AVX2 by the variables that docs/performance.md gives."""
     if (getattr(kernel_library(), "isa", None), torch.backends.cpu.get_cpu_capability()) != ("avx2", "AVX2"):
+        print("avx2_steps is left out: the two sides are not held to AVX2.")
         return {}
     races = {name: whole_steps.race(name, [EAGER, ORT]) for name in names}
     errors = [["ORT's gradient error", *(f"{check.error:.0e}" for _, check in races.values()), ""]]
@@ -47,12 +48,17 @@ def avx2_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
 
 def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     """Apart from the others, since its compilation takes longer than all of their rounds."""
-    races = {name: whole_steps.race(name, [EAGER, INDUCTOR])[0] for name in names}
-    rows = [
-        ["speed ÷ eager", *(_speed(r, INDUCTOR) for r in races.values())],
-        ["start-up", *(_seconds(r[INDUCTOR].cold_seconds) for r in races.values())],
-    ]
-    return {"inductor steps": f"{_table(['Inductor', *(f'`{name}`' for name in races)], rows)}\n\n{page.machine()}"}
+    races = {name: whole_steps.race_start_ups(name) for name in names}
+    cells = {
+        "Inductor's speed ÷ eager": lambda r: _speed(r, INDUCTOR),
+        "ORT's speed ÷ Inductor's": lambda r: _speed(r, ORT, INDUCTOR),
+        "Inductor's start-up, cold": lambda r: _seconds(r[INDUCTOR].cold_seconds),
+        "ORT's start-up, cold": lambda r: _seconds(r[ORT].cold_seconds),
+        "ORT's start-up, warm": lambda r: _seconds(r[ORT].warm_seconds),
+        "cold, ORT ÷ Inductor": lambda r: f"{r[ORT].cold_seconds / r[INDUCTOR].cold_seconds:.2f}",
+    }
+    rows = [[label, *map(cell, races.values())] for label, cell in cells.items()]
+    return {"inductor steps": table(["", *(f"`{name}`" for name in races)], rows)}
 
 
 def _steps_table(
@@ -64,7 +70,7 @@ def _steps_table(
     rows = [[name, *(f"{x:.2f}" for x in [*each, statistics.geometric_mean(each)])] for name, each in speeds.items()]
     header = ["speed ÷ eager", *(f"`{name}`" for name in races), "geometric mean"]
     times = ["eager's step", *(_ms(r[EAGER]) for r, _ in races.values()), ""]
-    return f"{_table(header, [*rows, times, *more])}\n\n{page.machine()}"
+    return table(header, [*rows, times, *more])
 
 
 def workloads(names: Iterable[str] = WORKLOADS) -> Parts:
@@ -73,29 +79,29 @@ def workloads(names: Iterable[str] = WORKLOADS) -> Parts:
     if len(races) == len(WORKLOADS):
         sides = (INDUCTOR, ORT)
         page.plot({case.workload: {c.name: r[c].speed_ratios(r[EAGER]) for c in sides} for case, r in races.items()})
-    speed = _table(
+    speed = table(
         ["workload", "eager step", "Inductor", "ORT", "ORT's rounds", "gradient error"],
         [
             [case, _ms(r[EAGER]), _speed(r, INDUCTOR), f"**{_speed(r, ORT)}**", _spread(r), f"{errors[case]:.0e}"]
             for case, r in races.items()
         ],
     )
-    startup = _table(
+    startup = table(
         ["workload", "Inductor cold", "warm", "ORT cold", "warm", "cold, ORT ÷ Inductor", "pays off at step", "warm"],
         [[case, *_startups(r), *_pay_offs(r)] for case, r in races.items()],
     )
-    memory = _table(
+    memory = table(
         ["workload", "eager", "Inductor", "ORT", "ORT ÷ eager"],
-        [[case, *map(_megabytes, r.values()), _memory_ratio(r, ORT)] for case, r in races.items()],
+        [[case, *map(_megabytes, r.values()), _memory_ratio(r)] for case, r in races.items()],
     )
-    return {"machine": page.machine(), "speed": f"{speed}\n\n{_losses(races)}", "startup": startup, "memory": memory}
+    return {"speed": f"{speed}\n\n{_losses(races)}", "startup": startup, "memory": memory}
 
 
 def others() -> Parts:
     errors = {case: checked_gradient_error(case) for case in map(Case, OTHERS)}
     races = {case: race(case, [EAGER, ORT]) for case in errors}
     rows = [[case, _ms(r[EAGER]), _speed(r, ORT), _spread(r), f"{errors[case]:.0e}"] for case, r in races.items()]
-    return {"others": _table(["model", "eager step", "ORT", "ORT's rounds", "gradient error"], rows)}
+    return {"others": table(["model", "eager step", "ORT", "ORT's rounds", "gradient error"], rows)}
 
 
 def sizes() -> Parts:
@@ -106,28 +112,31 @@ def sizes() -> Parts:
     ]
     races = {case: race(case, [EAGER, ORT], rounds=3) for case in cases}
     rows = [
-        [case, _ms(r[EAGER]), _speed(r, ORT), *map(_megabytes, r.values()), _memory_ratio(r, ORT)]
+        [case, _ms(r[EAGER]), _speed(r, ORT), *map(_megabytes, r.values()), _memory_ratio(r)]
         for case, r in races.items()
     ]
-    return {"sizes": _table(["case", "eager step", "ORT speed", "eager memory", "ORT memory", "ORT ÷ eager"], rows)}
+    return {"sizes": table(["case", "eager step", "ORT speed", "eager memory", "ORT memory", "ORT ÷ eager"], rows)}
 
 
 def depth() -> Parts:
-    contenders, rows = [ORT, INDUCTOR, REGIONAL_INDUCTOR], []
-    for layers in (3, 12, 30):
-        results = race(Case("bert", layers=layers), contenders, rounds=0, warm=True)
-        rows.append(
-            [layers, *(_seconds(x) for each in results.values() for x in (each.cold_seconds, each.warm_seconds))]
-        )
-    header = [name for each in contenders for name in (f"{each.name}, cold", "warm")]
-    return {"depth": _table(["layers of `bert`", *header], rows) + f"\n\n{page.machine()}"}
+    compilers = [ORT, INDUCTOR, REGIONAL_INDUCTOR]
+    races = {n: race(Case("bert", layers=n), [EAGER, *compilers], rounds=0, warm=True) for n in (3, 12, 30)}
+    times = [
+        [layers, *(_seconds(x) for each in compilers for x in (r[each].cold_seconds, r[each].warm_seconds))]
+        for layers, r in races.items()
+    ]
+    peaks = [[layers, *map(_megabytes, r.values()), _memory_ratio(r)] for layers, r in races.items()]
+    return {
+        "depth": table(["layers of `bert`", *(x for each in compilers for x in (f"{each.name}, cold", "warm"))], times),
+        "depth memory": table(["layers of `bert`", *(each.name for each in (EAGER, *compilers)), "ORT ÷ eager"], peaks),
+    }
 
 
 def graph_size() -> Parts:
     times = {name: graph_sizes.export_seconds(name) for name in graph_sizes.GRAPHS}
     rows = [[name, _seconds(few), _seconds(many), f"{many / few:.1f}"] for name, (few, many) in times.items()]
     header = ["graph", graph_sizes.USUAL, graph_sizes.TENFOLD, "ratio"]
-    return {"graph size": _table(list(map(str, header)), rows) + f"\n\n{page.machine()}"}
+    return {"graph size": table(list(map(str, header)), rows)}
 
 
 def step_memory(names: Iterable[str] = FULL_SIZE) -> Parts:
@@ -137,19 +146,19 @@ def step_memory(names: Iterable[str] = FULL_SIZE) -> Parts:
     mean = statistics.geometric_mean(ratio for name, ratio in ratios.items() if name != "recurrent")
     rows.append(["ORT ÷ eager", *(f"{ratio:.2f}" for ratio in ratios.values()), f"{mean:.2f}"])
     header = ["", *(f"`{name}`" for name in peaks), "geometric mean, without `recurrent`"]
-    return {"step memory": _table(header, rows) + f"\n\n{page.machine()}"}
+    return {"step memory": table(header, rows)}
 
 
 def budget() -> Parts:
     budgets = [Contender(f"`memory_budget={share}`", {"memory_budget": share}) for share in (1, 0.5, 0)]
     results = race(Case("bert", layers=12, batch_factor=4), [EAGER, *budgets], rounds=3)
     rows = [[each.name, _speed(results, each), _megabytes(result)] for each, result in results.items()]
-    return {"budget": _table(["", "speed", "memory"], rows)}
+    return {"budget": table(["", "speed", "memory"], rows)}
 
 
 def whole_jobs() -> Parts:
     rows = [[name, *map(_seconds, jobs.fit_seconds(job))] for name, job in jobs.JOBS.items()]
-    return {"jobs": _table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
+    return {"jobs": table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
 
 
 def single_operators() -> Parts:
@@ -161,8 +170,8 @@ def single_operators() -> Parts:
     ]
     median = statistics.median(speed for speed, *_ in speeds.values())
     summary = f"The median of {len(speeds)} is {median:.2f}, and {len(slow)} are at less than half of torch's speed."
-    table = [_table(["expression", "speed", "torch's time", "has a kernel of torch's"], slow)] * bool(slow)
-    return {"operators": "\n\n".join([summary, *table, page.machine()])}
+    listing = [table(["expression", "speed", "torch's time", "has a kernel of torch's"], slow)] * bool(slow)
+    return {"operators": "\n\n".join([summary, *listing])}
 
 
 def libraries() -> Parts:
@@ -174,7 +183,7 @@ def libraries() -> Parts:
         speed = f"{statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f})"
         rows.append([name, *shares, outcome.report.exports, speed, f"{outcome.error:.0e}"])
     header = ["library", "on ORT", "torch's kernels in graphs", "exports", "speed", "error of the weights' change"]
-    return {"libraries": f"{_table(header, rows)}\n\n{page.machine()}"}
+    return {"libraries": table(header, rows)}
 
 
 SECTIONS = {
@@ -206,8 +215,8 @@ def _losses(races: Mapping[Case, Results]) -> str:
     return f"Workloads where ORT is slower than eager: {behind(EAGER)}. Slower than Inductor: {behind(INDUCTOR)}."
 
 
-def _speed(results: Results, contender: Contender) -> str:
-    return f"{statistics.median(results[contender].speed_ratios(results[EAGER])):.2f}"
+def _speed(results: Results, contender: Contender, rival: Contender = EAGER) -> str:
+    return f"{statistics.median(results[contender].speed_ratios(results[rival])):.2f}"
 
 
 def _spread(results: Results) -> str:
@@ -225,13 +234,13 @@ def _pay_offs(results: Results) -> list[str]:
     ort = results[ORT]
     saved = results[EAGER].step_seconds - ort.step_seconds
     return [
-        f"{math.ceil(cost / saved):,}" if cost and saved > 0 else "never"
-        for cost in (ort.cold_seconds, ort.warm_seconds)
+        f"{max(1, math.ceil(cost / saved)):,}" if saved > 0 else "never"
+        for cost in (ort.cold_seconds, ort.warm_seconds or 0)
     ]
 
 
-def _memory_ratio(results: Results, contender: Contender) -> str:
-    return f"{results[contender].added_bytes / results[EAGER].added_bytes:.2f}"
+def _memory_ratio(results: Results) -> str:
+    return f"{results[ORT].added_bytes / results[EAGER].added_bytes:.2f}"
 
 
 def _megabytes(result: Result) -> str:
@@ -245,8 +254,3 @@ def _ms(result: Result) -> str:
 
 def _seconds(seconds: float | None) -> str:
     return f"{seconds:.1f} s"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)

@@ -18,13 +18,14 @@ import ort_strategy
 
 STEPS = 10
 _LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SCRATCH = tempfile.TemporaryDirectory()
 
 Training = tuple[nn.Module, Callable[[], object]]
 """A model, and the function that trains it."""
 
 
 def _trainer_settings(on_ort: bool) -> dict[str, Any]:
-    quiet = {"output_dir": tempfile.mkdtemp(), "save_strategy": "no", "disable_tqdm": True}
+    quiet = {"output_dir": _SCRATCH.name, "save_strategy": "no", "disable_tqdm": True}
     return {"use_cpu": True, "max_steps": STEPS, "torch_compile_backend": "onnxrt" if on_ort else None, **quiet}
 
 

@@ -3,8 +3,7 @@
 import importlib
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ort_strategy
 from benchmarks import worker
-from benchmarks.cases import Case
+from benchmarks.cases import Case, switch_dropout_off
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
 from benchmarks.race import Result, Results, take_turns
-from ort_strategy.diagnostics.arithmetic import operations
+from ort_strategy.diagnostics.flops import operations
 
 ROUNDS = 3
 EAGER_FUSED, ORT_ALONE = Contender("eager, fused AdamW"), Contender("ORT, one thread")
@@ -33,14 +32,25 @@ class Check:
     operations: float
 
 
-def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> tuple[Results, Any]:
-    """With the `Check` of ORT, if that is among the contenders."""
-    with ExitStack() as stack:
-        caches = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in contenders]
-        processes = dict(zip(contenders, map(stack.enter_context, map(worker.fresh_process, caches)), strict=True))
-        results = {each: Result(process(_start, name, each, bfloat16)) for each, process in processes.items()}
-        take_turns(processes, results, ROUNDS)
-        return results, processes[ORT](_check) if ORT in processes else None
+def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> tuple[Results, Check]:
+    """With the `Check` of ORT."""
+    with worker.fresh_processes(contenders) as (processes, _):
+        return _race(name, processes, bfloat16), processes[ORT](_check)
+
+
+def race_start_ups(name: str) -> Results:
+    """Of eager, Inductor and ORT, which also starts a second time."""
+    with worker.fresh_processes([EAGER, INDUCTOR, ORT]) as (processes, caches):
+        results = _race(name, processes, False)
+        with worker.fresh_process(caches[ORT]) as process:
+            results[ORT].warm_seconds = process(_start, name, ORT, False)
+    return results
+
+
+def _race(name: str, processes: Mapping[Contender, worker.Process], bfloat16: bool) -> Results:
+    results = {each: Result(process(_start, name, each, bfloat16)) for each, process in processes.items()}
+    take_turns(processes, results, ROUNDS)
+    return results
 
 
 def peak_bytes(name: str, contender: Contender) -> int:
@@ -121,8 +131,8 @@ def _check() -> Check:
     """With the weights that training started from."""
     eager, batches = _steps.case.build()
     _steps.plain.load_state_dict(eager.state_dict())
-    for module in (*eager.modules(), *_steps.plain.modules()):
-        module.training = isinstance(module, nn.BatchNorm2d)  # The two sides would draw different dropout masks.
+    for model in (eager, _steps.plain):
+        switch_dropout_off(model)
 
     def gradients(model: Any, bfloat16: bool) -> torch.Tensor:
         model.zero_grad()

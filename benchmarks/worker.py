@@ -2,10 +2,11 @@
 
 import multiprocessing
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,23 @@ def fresh_process(caches: Path) -> Iterator[Process]:
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
+@contextmanager
+def fresh_processes(
+    contenders: Iterable[Contender],
+) -> Iterator[tuple[dict[Contender, Process], dict[Contender, Path]]]:
+    """A cold one for each, and the folder of its caches."""
+    with ExitStack() as stack:
+        caches = {each: Path(stack.enter_context(tempfile.TemporaryDirectory())) for each in contenders}
+        yield {each: stack.enter_context(fresh_process(folder)) for each, folder in caches.items()}, caches
+
+
 class Training:
     """Forward and backward, through the contender's own wrapper."""
 
     def __init__(self, case: Case, contender: Contender) -> None:
         model, self.batches = case.build()
         self.parameters = list(model.parameters())
+        _forget_peak()
         self.bytes_before = _peak_bytes()
         start = time.perf_counter()
         self.set_up(model, contender)
@@ -77,6 +89,12 @@ def step_seconds(at_least: float) -> float:
 def added_bytes() -> int:
     """How far the process's peak of resident memory lies above what it had with the model just built."""
     return _peak_bytes() - _training.bytes_before
+
+
+def _forget_peak() -> None:
+    """Building a model can take more than it keeps. Only Linux lets a process start its peak afresh."""
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def _peak_bytes() -> int:

@@ -2,11 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn, Protocol, runtime_checkable
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -129,7 +130,8 @@ class _Inference(nn.Module):
         return tuple(self.named_outputs(*inputs).values())
 
     def named_outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
-        args, kwargs = _with_tensors(self.call, iter(inputs))
+        given = iter(inputs)
+        args, kwargs = _map_tensors(self.call, lambda _: next(given))
         result = self.module(*args, **kwargs)
         return dict(_named_tensors(result, "" if isinstance(result, Mapping) else "output"))
 
@@ -140,15 +142,33 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, Mapping | tuple | list):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _named_tensors(item, f"{name}_{key}" if name else str(key))
+    elif isinstance(value, _Dataclass):
+        yield from _named_tensors(_arguments_of(value), name)
 
 
-def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
-    return apply_to_collection(value, Tensor, lambda _: next(tensors))
+def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Lightning's own walk would leave a frozen dataclass as it is."""
+
+    def visit(item: Any) -> Any:
+        return (
+            function(item) if isinstance(item, Tensor) else replace(item, **_map_tensors(_arguments_of(item), function))
+        )
+
+    return apply_to_collection(value, (Tensor, _Dataclass), visit, wrong_dtype=Mapping)
+
+
+@runtime_checkable
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+def _arguments_of(record: _Dataclass) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record) if field.init}
 
 
 def _to_device(value: Any, device: torch.device) -> Any:
     """Always copies: the exporter takes one tensor in two places for one input."""
-    return apply_to_collection(value, Tensor, lambda tensor: tensor.detach().to(device, copy=True), allow_frozen=True)
+    return _map_tensors(value, lambda tensor: tensor.detach().to(device, copy=True))
 
 
 def _observe_call(trainer: Any, root: Any, target: nn.Module, batch: Any) -> Call:

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from ort_strategy.integrations.strategy import ORTStrategy as ORTStrategy
     from ort_strategy.module import ORTModule as ORTModule
     from ort_strategy.ops.bridges import register_autograd_bridge as register_autograd_bridge
-    from ort_strategy.ops.registry import register_gradient as register_gradient
-    from ort_strategy.ops.registry import register_symbolic as register_symbolic
-    from ort_strategy.ops.registry import unregister_symbolic as unregister_symbolic
+    from ort_strategy.ops.registrations import register_gradient as register_gradient
+    from ort_strategy.ops.registrations import register_symbolic as register_symbolic
+    from ort_strategy.ops.registrations import unregister_symbolic as unregister_symbolic
     from ort_strategy.options import Options as Options
     from ort_strategy.options import SkipCheck as SkipCheck
     from ort_strategy.passes.subgraphs import symbolic_override as symbolic_override
@@ -35,11 +35,11 @@ _HOMES = {
     "UnsupportedError": "errors",
     "fuse_optimizer": "integrations.optimizers",
     "register_autograd_bridge": "ops.bridges",
-    "register_gradient": "ops.registry",
-    "register_symbolic": "ops.registry",
+    "register_gradient": "ops.registrations",
+    "register_symbolic": "ops.registrations",
     "report": "diagnostics.report",
     "symbolic_override": "passes.subgraphs",
-    "unregister_symbolic": "ops.registry",
+    "unregister_symbolic": "ops.registrations",
 }
 
 __all__ = sorted(_HOMES)

@@ -13,3 +13,7 @@ class UnsupportedDevice(UnsupportedError):
 
 class ORTWarning(UserWarning):
     """Results are right, but some speed is lost or a setting has no effect."""
+
+
+class Uncacheable(Exception):
+    """A graph depends on something that a key cannot cover."""

@@ -16,10 +16,10 @@ from torch import nn
 from ort_strategy.compiler.registrations import Registrations
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics.statistics import statistics_of
-from ort_strategy.dynamo.call_hooks import untraced
 from ort_strategy.dynamo.calls import Capture
 from ort_strategy.errors import ORTWarning
 from ort_strategy.options import Options, as_options
+from ort_strategy.torch_compat.dynamo import untraced
 from ort_strategy.torch_compat.modules import own_hook_tables
 
 # Hooks on the wrapper's calls are its own. All other state of an nn.Module is the wrapped module's.

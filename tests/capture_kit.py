@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ort_strategy import ORTModule, report
-from ort_strategy.dynamo.backend import ort
+from ort_strategy.dynamo.compile_backend import ort
 
 
 def mlp(width=8):

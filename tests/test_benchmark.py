@@ -17,10 +17,10 @@ def test_a_part_of_the_page_is_replaced_and_the_rest_kept(benchmarks, tmp_path, 
     path = tmp_path / "page.md"
     path.write_text("a\n<!-- x -->\nold\n<!-- end -->\nb\n<!-- y -->\nkept\n<!-- end -->\n")
     monkeypatch.setattr(benchmarks.page, "PAGE", path)
-    benchmarks.page.write({"x": "new"})
-    assert path.read_text() == "a\n<!-- x -->\nnew\n<!-- end -->\nb\n<!-- y -->\nkept\n<!-- end -->\n"
+    benchmarks.page.write({"x": "new"}, "here")
+    assert path.read_text() == "a\n<!-- x -->\nnew\n\nhere\n<!-- end -->\nb\n<!-- y -->\nkept\n<!-- end -->\n"
     with pytest.raises(ValueError, match="'z'"):
-        benchmarks.page.write({"z": "new"})
+        benchmarks.page.write({"z": "new"}, "here")
 
 
 def test_a_case_changes_only_the_sizes_that_it_names(benchmarks):

@@ -20,3 +20,9 @@ def test_links(page):
         target = page.parent / (path or page.name)
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_repeats_the_measured_speeds():
+    rows = re.findall(r"^\| [^|]+ \|((?: \d\.\d\d \|){7})$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    measured = (ROOT / "docs" / "performance.md").read_text()
+    assert rows and [row for row in rows if f"| ORT |{row}" not in measured] == []

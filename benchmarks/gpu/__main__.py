@@ -16,6 +16,7 @@ from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
 from benchmarks.gpu import worker
 from benchmarks.gpu.worker import Measurement
 from benchmarks.gpu.workloads import SMALL, WORKLOADS
+from benchmarks.page import table_row
 from benchmarks.worker import Process, fresh_process
 
 ROUNDS = 7
@@ -43,7 +44,7 @@ def main() -> None:
         parser.error("torch sees no CUDA GPU")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, ONNX Runtime {version('onnxruntime')}\n")
-    print(_line(HEADINGS), _line(["---"] * len(HEADINGS)), sep="\n", flush=True)
+    print(table_row(HEADINGS), table_row(["---"] * len(HEADINGS)), sep="\n", flush=True)
     results: dict[str, Results] = {}
     with ExitStack() as stack, ThreadPoolExecutor(args.jobs) as pool:
         caches = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -56,7 +57,7 @@ def main() -> None:
                 results[name] = process(worker.measure, ROUNDS)
             except Exception:
                 traceback.print_exc()
-                print(_line([f"`{name}`", "failed"]), flush=True)
+                print(table_row([f"`{name}`", "failed"]), flush=True)
             else:
                 print(_row(name, results[name], errors), flush=True)
     _summarise(results)
@@ -85,7 +86,7 @@ def _row(name: str, results: Results, errors: Sequence[float]) -> str:
     speeds = _speed(results, ORT), _speed(results, INDUCTOR), _speed(results, ORT, INDUCTOR)
     peaks = ", ".join(f"{results[each].peak_bytes / 2**30:.2f}" for each in (EAGER, ORT, INDUCTOR))
     milliseconds = f"{1e3 * statistics.median(results[EAGER].rounds):.1f}"
-    return _line([f"`{name}`", milliseconds, *speeds, peaks, ", ".join(f"{error:.1e}" for error in errors)])
+    return table_row([f"`{name}`", milliseconds, *speeds, peaks, ", ".join(f"{error:.1e}" for error in errors)])
 
 
 def _summarise(results: Mapping[str, Results]) -> None:
@@ -99,10 +100,6 @@ def _summarise(results: Mapping[str, Results]) -> None:
         if WORKLOADS[name] in SMALL:
             inductor, ours = (_speed(each, contender) for contender in REPLAYING)
             print(f"With CUDA graphs, `{name}` runs at {ours} on ORT, and at {inductor} on Inductor.")
-
-
-def _line(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":

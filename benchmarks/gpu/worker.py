@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ort_strategy
-from benchmarks.contenders import ORT, Contender
+from benchmarks.contenders import ORT, Contender, turns
 from benchmarks.gpu.workloads import WORKLOADS
 from benchmarks.workloads import Batch
 
@@ -105,9 +105,7 @@ def measure(rounds: int) -> dict[Contender, Measurement]:
         seconds = _training.step_seconds(each, 1) * len(_training.batches)
         passes[each] = max(2, round(_ROUND_SECONDS / seconds))
         results[each] = Measurement([], torch.cuda.max_memory_allocated())
-    for number in range(rounds):
-        first = number % len(contenders)
-        for each in [*contenders[first:], *contenders[:first]]:
-            results[each].rounds.append(_training.step_seconds(each, passes[each]))
+    for each in turns(contenders, rounds):
+        results[each].rounds.append(_training.step_seconds(each, passes[each]))
     _training.release_memory()
     return results

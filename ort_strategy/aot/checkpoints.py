@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from ort_strategy.torch_compat.private import GuardSource, tag_activation_checkpoint
+from ort_strategy.torch_compat.private import CHECKPOINT_CONTEXT, GuardSource, tag_activation_checkpoint
 
 
 def recomputes_a_change(joint: fx.GraphModule, changes: Mapping[fx.Node, fx.Node]) -> bool:
@@ -67,6 +67,6 @@ def _checkpoint_of_closure(
 
     if use_reentrant is not False:  # That kind cannot differentiate a closure, and always recomputes all of it.
         settings["early_stop"] = False
-    if context := body.meta.get("_checkpoint_context_fn"):
+    if context := body.meta.get(CHECKPOINT_CONTEXT):
         settings["context_fn"] = context
     return checkpoint(closure, *passed, use_reentrant=False, **settings)

@@ -1,10 +1,8 @@
 """Converts a traced FX graph to this package's IR, after which nothing depends on torch's tracing state."""
 
 import operator
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import sympy
@@ -12,12 +10,12 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-import ort_strategy
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Node, Origin, Size, TensorType, Value, map_arguments, values_in
 from ort_strategy.ir.graph import leaves
 from ort_strategy.ir.types import plain
 from ort_strategy.runtime.sizes import readings, symbols_in
+from ort_strategy.source_files import OUR_FOLDER, TORCH_FOLDER
 from ort_strategy.torch_compat.operators import draws_random_numbers, may_raise, with_defaults
 from ort_strategy.torch_compat.private import (
     OperatorBase,
@@ -26,14 +24,12 @@ from ort_strategy.torch_compat.private import (
     statically_known_true,
     with_effects,
 )
-from ort_strategy.torch_compat.shapes import size_hint
+from ort_strategy.torch_compat.shapes import SYMBOLIC_NUMBERS, size_hint
 
 aten = torch.ops.aten
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
-_TORCH_FOLDER, _OUR_FOLDER = (f"{Path(file).parent}{os.sep}" for file in (torch.__file__, ort_strategy.__file__))
 
 
 def convert(
@@ -58,7 +54,11 @@ def convert(
 
     def argument(item: Any) -> Any:
         return (
-            converted[item] if isinstance(item, fx.Node) else _describe(item) if isinstance(item, _SYMBOLIC) else item
+            converted[item]
+            if isinstance(item, fx.Node)
+            else _describe(item)
+            if isinstance(item, SYMBOLIC_NUMBERS)
+            else item
         )
 
     def call(node: fx.Node, op: Any, args: Any, traced: Any, ordered: bool) -> Any:
@@ -86,7 +86,7 @@ def convert(
             _token, op, *args = node.args
             results = call(node, op, args, traced[1:] if len(traced) > 2 else traced[-1], ordered=True)
             converted[node] = (None, *results) if len(traced) > 2 else (None, results)
-        elif isinstance(traced, (*_SYMBOLIC, int, float)) and known.issuperset(symbols_in([_describe(traced)])):
+        elif isinstance(traced, (*SYMBOLIC_NUMBERS, int, float)) and known.issuperset(symbols_in([_describe(traced)])):
             converted[node] = _describe(traced)
         elif isinstance(node.target, OperatorBase):
             converted[node] = call(node, node.target, node.args, traced, node.is_impure(impure_random=False))
@@ -123,7 +123,7 @@ def _check_symbols(graph: Graph, known: set[sympy.Symbol]) -> None:
 def _describe(traced: Any) -> Any:
     if isinstance(traced, torch.Tensor):
         return Value(_type_of(traced))
-    if isinstance(traced, _SYMBOLIC):
+    if isinstance(traced, SYMBOLIC_NUMBERS):
         expression = traced.node.expr
         return expression if expression.free_symbols else traced.node.pytype(expression)
     return traced if isinstance(traced, int | float) else None
@@ -156,8 +156,8 @@ def _type_of(tensor: torch.Tensor) -> TensorType:
 
 def origin_of(node: fx.Node, op: Any, backward: bool) -> Origin:
     stack = _FRAME.finditer(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in stack if not frame["file"].startswith(_OUR_FOLDER)]
-    theirs = [frame for frame in frames if not frame["file"].startswith(_TORCH_FOLDER)] or frames
+    frames = [frame for frame in stack if not frame["file"].startswith(OUR_FOLDER)]
+    theirs = [frame for frame in frames if not frame["file"].startswith(TORCH_FOLDER)] or frames
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     return Origin(
         op=str(op),

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.torch_compat.aot import module_like
 from ort_strategy.torch_compat.dynamo import inputs_of
-from ort_strategy.torch_compat.private import tag_activation_checkpoint
+from ort_strategy.torch_compat.private import CHECKPOINT_CONTEXT, tag_activation_checkpoint
 from ort_strategy.torch_compat.shapes import expression_of
 
 _LEAST_NODES_SPARED = 32  # A trace of its own has a fixed cost.
@@ -157,7 +157,7 @@ class _Describer:
         if not isinstance(held := _held(owner, node), fx.GraphModule):
             return id(held)
         if held not in self._subgraphs:
-            context = held.meta.get("_checkpoint_context_fn")
+            context = held.meta.get(CHECKPOINT_CONTEXT)
             self._subgraphs[held] = self._nodes(held, [], list(held.graph.nodes)), context
         return self._subgraphs[held]
 

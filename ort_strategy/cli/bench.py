@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from ort_strategy.integrations.timing import Measurement
+from ort_strategy.cli.measurement import Measurement
 
 WARM_UP_STEPS = 2
 """These allocate the optimizer's state and the memory that later steps reuse."""

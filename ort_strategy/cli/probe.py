@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
+from ort_strategy.cli.loop_timing import LoopTimer
+from ort_strategy.cli.measurement import Measurement
+from ort_strategy.cli.trainer_timing import instrument
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES, when_imported
-from ort_strategy.integrations.loop_timing import LoopTimer
-from ort_strategy.integrations.timing import Measurement, instrument
 from ort_strategy.options import EVERYTHING
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 _THRESHOLDS = 20_000, 1_000_000, 1_000_000
-_WORTH_A_COLLECTION = 3.0  # Seconds of exporting.
+_WORTH_A_TRIM = 3.0  # Seconds of exporting.
 
 _postponing = threading.Lock()
 
@@ -27,8 +27,8 @@ def collections_postponed() -> Iterator[None]:
     finally:
         gc.set_threshold(*thresholds)
         _postponing.release()
-    if time.perf_counter() - start > _WORTH_A_COLLECTION:
-        gc.collect(generation=1)  # Nothing that was made in the block is older.
+    gc.collect(generation=1)
+    if time.perf_counter() - start > _WORTH_A_TRIM:
         release_free_pages()
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from ort_strategy.compiler import reference
-from ort_strategy.compiler.saving import IRWriter
+from ort_strategy.compiler.dumps import IRWriter
 from ort_strategy.ir import Graph, Signature, TensorType, Value
 from ort_strategy.ops import symbolic_for
 from ort_strategy.ops.backend import Backend
-from ort_strategy.ops.registry import user_gradients, user_symbolics
+from ort_strategy.ops.registrations import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.passes import gradients, selections, sparse_gradients
 from ort_strategy.passes.linking import link
@@ -99,38 +99,41 @@ class Pipeline:
     def _plan(self, part: str, graph: Graph, activations: Collection[int], refusal: str | None) -> Compiled:
         """`activations` are the positions of the inputs that are worth freeing early."""
         shares = shares_of_a_session([graph.inputs[position] for position in activations])
-        if refusal is None and self.backend.shares_sessions and (sections := sections_of(graph)):
+        if refusal is None and self.backend.reuses_sessions and (sections := sections_of(graph)):
             return self._plan_by_sections(part, graph, sections, shares)
-        return self._plan_whole(part, graph, [shares.get(x, 0) for x in graph.inputs], refusal)[0]
+        return self._lower_and_schedule(part, graph, [shares.get(x, 0) for x in graph.inputs], refusal)[0]
 
     def _plan_by_sections(
         self, part: str, graph: Graph, sections: Sequence[Section], shares: Mapping[Value, float]
     ) -> Compiled:
         """Sections that are alike are compiled once."""
-        known: dict[Hashable, tuple[Compiled, list[TensorType]]] = {}
         last_reader = {value: section for section in sections for value in section.inputs}
+        known: dict[Hashable, tuple[Compiled, list[TensorType]]] = {}
         stored_as, compiled = dict[Value, TensorType](), list[Compiled]()
         for section in sections:
             types = tuple(stored_as.get(value, value.type) for value in section.inputs)
-            spent = tuple(shares.get(value, 0) if last_reader[value] is section else 0 for value in section.inputs)
-            if (found := known.get(key := (section.structure, types, spent))) is None:
-                name, own = f"{part}_section{len(known) + 1}", section.extract(types)
-                found = known[key] = self._plan_whole(name, own, spent, passed=len(section.passed))
-            compiled.append(found[0])
-            stored_as.update(zip(section.passed, found[1], strict=True))
+            own_shares = tuple(shares.get(x, 0) if last_reader[x] is section else 0 for x in section.inputs)
+            if (key := (section.structure, types, own_shares)) not in known:
+                name = f"{part}_section{len(known) + 1}"
+                known[key] = self._lower_and_schedule(
+                    name, section.extract(types), own_shares, None, len(section.passed)
+                )
+            result, passed_types = known[key]
+            compiled.append(result)
+            stored_as.update(zip(section.passed, passed_types, strict=True))
         plan = link(graph, self.backend.device, zip(sections, (each.plan for each in compiled), strict=True))
         return Compiled(plan, Placement.total([each.placement for each in compiled]))
 
-    def _plan_whole(
-        self, part: str, graph: Graph, shares: Sequence[float], refusal: str | None = None, passed: int = 0
+    def _lower_and_schedule(
+        self, part: str, graph: Graph, shares: Sequence[float], refusal: str | None, passed: int = 0
     ) -> tuple[Compiled, list[TensorType]]:
         """With the types of the last `passed` outputs, whose order in memory is lowering's choice."""
         g, placement = lower(graph, self.backend, refusal, passed)
         types = [value.type for value in g.graph.outputs[len(g.graph.outputs) - passed :]]
         self.writer.write(part, "lower", g.graph)
         self._run(self.backend.passes.lowered, part, g.graph, g)
-        spent = {value: share for value, share in zip(g.graph.inputs, shares, strict=True) if share}
-        return Compiled(schedule(g.graph, self.backend, spent, refused=refusal is not None), placement), types
+        by_input = {value: share for value, share in zip(g.graph.inputs, shares, strict=True) if share}
+        return Compiled(schedule(g.graph, self.backend, by_input, refused=refusal is not None), placement), types
 
     def _run(self, passes: Iterable[Callable[..., None]], part: str, graph: Graph, *arguments: Any) -> None:
         for each in passes:

@@ -4,12 +4,12 @@ import torch
 
 from ort_strategy.ir import Graph, Value, values_in
 from ort_strategy.ops import symbolic_for
+from ort_strategy.ops.families import CONVOLUTIONS
 from ort_strategy.runtime.comparison import Reference
 from ort_strategy.runtime.plan import Plan
 
 aten = torch.ops.aten
 
-_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 _TF32 = torch.float16  # It has the same ten bits of fraction.
 
 
@@ -35,9 +35,7 @@ def _is_defined(value: Value) -> bool:
 def _epsilon(graph: Graph) -> float:
     dtypes = {value.type.dtype for node in graph.nodes for value in values_in(node.outputs)}
     # cuDNN may use TF32 even where products do not.
-    may_use_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" or any(
-        n.op in _CONVOLUTIONS for n in graph.nodes
-    )
+    may_use_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" or any(n.op in CONVOLUTIONS for n in graph.nodes)
     if may_use_tf32 and torch.float32 in dtypes:
         dtypes.add(_TF32)
     return max(torch.finfo(dtype).eps for dtype in {torch.float64, *dtypes} if dtype.is_floating_point)

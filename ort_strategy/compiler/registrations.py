@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ort_strategy.ops import bridges, registry
+from ort_strategy.ops import bridges, registrations
 
 
 class Registrations:
@@ -12,8 +12,8 @@ class Registrations:
     """
 
     def __getstate__(self) -> tuple[Any, Any]:
-        return registry.registrations(), bridges.registrations()
+        return registrations.registrations(), bridges.registrations()
 
     def __setstate__(self, state: tuple[Any, Any]) -> None:
-        registry.restore(state[0])
+        registrations.restore(state[0])
         bridges.restore(state[1])

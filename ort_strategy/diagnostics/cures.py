@@ -2,7 +2,7 @@
 
 import re
 
-from ort_strategy.torch_compat.dynamo import is_installed
+from ort_strategy.source_files import is_installed
 
 IN_FUNCTION = "A whole autograd.Function runs in torch for this one line. Rewrite the line, or use plain operators."
 IN_LOOP = "The whole function runs in Python, since this is in a loop. Make the loop's body a function or a module."

@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from ort_strategy.diagnostics.arithmetic import OUR_FUNCTION, STEP, Sample, Uncaptured, operations
+from ort_strategy.diagnostics.arithmetic import OUR_FUNCTION, STEP, Sample, Uncaptured
+from ort_strategy.diagnostics.flops import operations
 from ort_strategy.diagnostics.statistics import Statistics, Step
 from ort_strategy.diagnostics.steps import Call, recent_calls
+from ort_strategy.torch_compat.autograd import nodes_from, results_of, sequence_number
 
 # The operator of each kind of node, and the position of its left operand.
 _PRODUCTS = {"Mm": ("mm", 0), "Bmm": ("bmm", 0), "Addmm": ("addmm", 1), "Baddbmm": ("baddbmm", 1)}
@@ -22,7 +24,7 @@ def step_from_history(roots: Iterable[Any], model: Statistics) -> Step:
         op, count = _arithmetic(node)
         if not count and op != OUR_FUNCTION:
             continue
-        number = node._sequence_nr()
+        number = sequence_number(node)
         if call := next((call for call in calls if number in call.nodes), None):
             reached.add(call)
         elif count:
@@ -32,16 +34,6 @@ def step_from_history(roots: Iterable[Any], model: Statistics) -> Step:
     )
 
 
-def nodes_from(nodes: Iterable[Any]) -> Iterator[Any]:
-    """They, and all that backward reaches from them."""
-    seen, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            yield node
-
-
 def _arithmetic(node: Any) -> tuple[str, int]:
     """Forward's and backward's. Only the shapes of operands that need a gradient are known."""
     kind = node.name().partition("Backward")[0]
@@ -49,8 +41,8 @@ def _arithmetic(node: Any) -> tuple[str, int]:
         return kind, 0
     if isinstance(node, torch.autograd.function.FunctionCtx) or _has_nested_tensor(node):
         return kind, 0
-    result = node._input_metadata[0].shape
-    shapes = [earlier and earlier._input_metadata[index].shape for earlier, index in node.next_functions]
+    result = results_of(node)[0].shape
+    shapes = [earlier and results_of(earlier)[index].shape for earlier, index in node.next_functions]
     if kind in _PRODUCTS:
         op, first = _PRODUCTS[kind]
         left, right = shapes[first : first + 2]
@@ -58,12 +50,11 @@ def _arithmetic(node: Any) -> tuple[str, int]:
         return op, 2 * math.prod(result) * depth * (1 + bool(left) + bool(right))
     if kind == "Convolution":
         x, filters = shapes[:2]
-        return "convolution", operations("convolution", [x or result, filters], result) * (
-            2 + bool(x)
-        ) if filters else 0
+        forward = operations("convolution", [x or result, filters], result) if filters else 0
+        return "convolution", forward * (2 + bool(x))
     return "attention", 3 * operations("attention", shapes) if all(shapes[:3]) else 0
 
 
 def _has_nested_tensor(node: Any) -> bool:
-    operands = (earlier._input_metadata[index] for earlier, index in node.next_functions if earlier)
-    return any(x.is_nested_tensor for x in (*node._input_metadata, *operands))
+    operands = (results_of(earlier)[index] for earlier, index in node.next_functions if earlier)
+    return any(x.is_nested_tensor for x in (*results_of(node), *operands))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from ort_strategy.diagnostics.arithmetic import active_sample, count_calls
+from ort_strategy.diagnostics.profiling import active_sample, count_calls
 from ort_strategy.diagnostics.statistics import CallKey, Statistics, Step
 from ort_strategy.torch_compat.private import current_graph_task_id, next_sequence_number
 from ort_strategy.torch_compat.profiler import OperatorCall, Recording

@@ -11,24 +11,23 @@ import contextlib
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from ort_strategy.diagnostics.arithmetic import on_purpose
+from ort_strategy.diagnostics.profiling import on_purpose
 from ort_strategy.dynamo.modes import reason_for_torch
 from ort_strategy.errors import ORTWarning
+from ort_strategy.torch_compat.dynamo import untraced
 from ort_strategy.torch_compat.modules import uncompiled
-from ort_strategy.torch_compat.private import current_graph_task_id, graph_break, set_eval_frame, skip_code
+from ort_strategy.torch_compat.private import current_graph_task_id, graph_break, set_eval_frame
 
 if TYPE_CHECKING:
     from ort_strategy.dynamo.calls import Tracer
     from ort_strategy.dynamo.tree import CapturedTree
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 _SLOT = "_compiled_call_impl"
 _NOT_SCRIPTED = "__jit_ignored_attributes__"
@@ -46,12 +45,6 @@ is_inner_call = ContextVar("is_inner_call", default=False)
 
 waiting_tracer: ContextVar[Tracer | None] = ContextVar("waiting_tracer", default=None)
 """The tracer for the modules that a method of an `ORTModule` calls."""
-
-
-def untraced(function: F) -> F:
-    """Keep the frame hook off `function`'s own frame. Dynamo still inlines it into a caller that it traces."""
-    skip_code(function.__code__)
-    return function
 
 
 class CallHook:

@@ -13,18 +13,19 @@ import torch
 from torch import nn
 
 from ort_strategy.debug import DebugOptions
-from ort_strategy.diagnostics.arithmetic import active_sample, in_call, on_purpose
+from ort_strategy.diagnostics.profiling import active_sample, in_call, on_purpose
 from ort_strategy.diagnostics.statistics import Fallback, Statistics, active_statistics
 from ort_strategy.diagnostics.steps import as_call_of
-from ort_strategy.dynamo import modes
+from ort_strategy.dynamo import inference_mode, modes
 from ort_strategy.dynamo.cache_scopes import SCOPE
-from ort_strategy.dynamo.call_hooks import active_tracer, is_inner_call, untraced, waiting_tracer
+from ort_strategy.dynamo.call_hooks import active_tracer, is_inner_call, waiting_tracer
 from ort_strategy.dynamo.entry_frames import name_of
-from ort_strategy.dynamo.exporting import RunInPython
+from ort_strategy.dynamo.frame_backend import RunInPython
 from ort_strategy.dynamo.frames import FrameConverter, LookAgain
 from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.sampling import Sampler, key_of
 from ort_strategy.options import EVERYTHING, Options
+from ort_strategy.torch_compat.dynamo import untraced
 from ort_strategy.torch_compat.modules import uncompiled
 from ort_strategy.torch_compat.private import callback_from_stance, set_eval_frame
 
@@ -87,8 +88,8 @@ class Tracer:
             self.statistics.add_left_in_torch(Fallback(type(target).__name__, reason, "", deliberate=True))
             with on_purpose():
                 return entry(target, args, kwargs)
-        if torch.is_inference_mode_enabled() and modes.can_leave_inference_mode(target):
-            with modes.as_no_grad((args, kwargs)) as (args, kwargs):
+        if torch.is_inference_mode_enabled() and inference_mode.can_leave_inference_mode(target):
+            with inference_mode.as_no_grad((args, kwargs)) as (args, kwargs):
                 return self._dispatch(target, args, kwargs)
         while True:
             set_eval_frame(callback_from_stance(self._converter))  # type: ignore[arg-type]

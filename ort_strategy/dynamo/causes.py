@@ -2,26 +2,19 @@
 
 import inspect
 import re
-import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
 
-import torch
-
-import ort_strategy
 from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.statistics import Remark
 from ort_strategy.dynamo.assumptions import GLOBAL_HOOKS, METHOD_REPLACED, SHARED_OBJECT
 from ort_strategy.dynamo.guards import GLOBAL_SETTING, REGISTRATION
-from ort_strategy.torch_compat.dynamo import is_installed
+from ort_strategy.source_files import is_library
 from ort_strategy.torch_compat.modules import owner_of
 from ort_strategy.torch_compat.private import CacheEntry, get_guard_fail_reason_helper
 
-_LIBRARIES = tuple(f"{Path(inspect.getfile(package)).parent}/" for package in (torch, ort_strategy))
-_PYTHON = sysconfig.get_path("stdlib")
 _PATH = re.compile(r"\b(?!_)[A-Za-z_]\w*(?:\.\w+\b(?!\()|\[[^\[\]]*\])*(?![\w(])")
 _TENSOR = re.compile(r"tensor '(.+?)' (\w+ mismatch.*|dispatch key set mismatch)")
 
@@ -127,11 +120,6 @@ def users_line(stack: Sequence[FrameSummary]) -> str:
     """The innermost place of a stack that is neither torch's nor ours."""
     own = [frame for frame in stack if not is_library(frame.filename)]
     return _place(own[-1]) if own else ""
-
-
-def is_library(file: str) -> bool:
-    """Whether it is torch's, ours or Python's own."""
-    return file.startswith(_LIBRARIES) or (file.startswith((_PYTHON, "<frozen")) and not is_installed(file))
 
 
 def _place(frame: FrameSummary) -> str:

@@ -17,17 +17,17 @@ import torch
 from torch import nn
 
 from ort_strategy.compiler.cache import pickling
-from ort_strategy.compiler.cache.description import Uncacheable
 from ort_strategy.compiler.cache.fingerprint import fingerprint
 from ort_strategy.compiler.cache.identities import Identities
 from ort_strategy.compiler.cache.key import circumstances
 from ort_strategy.compiler.cache.store import Store, failure_reported_to, log
 from ort_strategy.compiler.graph import Binding
-from ort_strategy.dynamo.causes import is_library
 from ort_strategy.dynamo.entry_frames import called_module, target_of
 from ort_strategy.dynamo.guards import OWN_READERS, guard_global_state
 from ort_strategy.dynamo.settings import SeenSizes
+from ort_strategy.errors import Uncacheable
 from ort_strategy.options import Options, SkipCheck
+from ort_strategy.source_files import is_library
 from ort_strategy.torch_compat.guard_facts import Same, constant, fact
 from ort_strategy.torch_compat.modules import global_hook_tables, named_tree
 from ort_strategy.torch_compat.private import GuardedCode, OutputGraph, pytree

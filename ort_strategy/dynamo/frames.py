@@ -13,36 +13,35 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-import ort_strategy
 from ort_strategy.compiler.garbage import collections_postponed
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics import cures
-from ort_strategy.diagnostics.arithmetic import not_sampled
+from ort_strategy.diagnostics.profiling import not_sampled
 from ort_strategy.diagnostics.statistics import Fallback, Remark, Statistics
 from ort_strategy.dynamo import cache_entries, causes, skip_rules
 from ort_strategy.dynamo.call_hooks import is_inner_call
 from ort_strategy.dynamo.causes import Cause
-from ort_strategy.dynamo.entry_frames import called_module, innermost_call, is_entry, name_of, new_entry, target_of
-from ort_strategy.dynamo.exporting import Exporter, FrameBackend
+from ort_strategy.dynamo.entry_frames import called_module, is_entry, new_entry
+from ort_strategy.dynamo.exporting import Exporter
+from ort_strategy.dynamo.frame_backend import FrameBackend
 from ort_strategy.dynamo.frame_cache import FrameEntry
 from ort_strategy.dynamo.graph_breaks import PendingBreaks
 from ort_strategy.dynamo.model import Model
-from ort_strategy.dynamo.regions import WARN_AT, Region
+from ort_strategy.dynamo.regions import WARN_AT, Region, region_of
 from ort_strategy.dynamo.settings import SeenSizes, dynamo_settings
 from ort_strategy.dynamo.sizes import symbolic_sizes, tensors_of
 from ort_strategy.dynamo.stateful import StatefulFunctions
 from ort_strategy.dynamo.subclasses import is_subclass
+from ort_strategy.dynamo.verdicts import NOT_NOW, NOT_NOW_NOR_BELOW, verdict_for
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.options import Options
-from ort_strategy.torch_compat.graph_cache import HAS_SCOPES
+from ort_strategy.torch_compat.ddp import splits_at_ddp_buckets, with_ddp_buckets
 from ort_strategy.torch_compat.modules import hook_tables, owner_of
 from ort_strategy.torch_compat.patches.handlers import handled_operators_stay_in_python
 from ort_strategy.torch_compat.patches.subclasses import traced_as_plain
@@ -50,34 +49,16 @@ from ort_strategy.torch_compat.private import (
     TORCH_DYNAMO_RESUME_IN_PREFIX,
     CacheEntry,
     ConvertFrameReturn,
-    DDPOptimizer,
     DynamoFrameType,
-    FrameAction,
-    FrameExecStrategy,
     Hooks,
     convert_frame,
     count_dispatch_modes,
     dynamo_config,
     exc,
-    get_optimize_ddp_mode,
     graph_break_reasons,
-    trace_rules,
     wrap_guarded_code,
 )
 from ort_strategy.torch_compat.shapes import forget_finished_traces
-
-_ALL_IN_PYTHON = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-_NEVER = ConvertFrameReturn()
-# Without scopes, the verdict would also bind `torch.compile`, so it is given anew on each call.
-_NEVER_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=HAS_SCOPES)
-_NOT_NOW = ConvertFrameReturn(apply_to_code=False)
-_NOT_NOW_NOR_BELOW = ConvertFrameReturn(_ALL_IN_PYTHON, apply_to_code=False)
-
-_PACKAGE = f"{Path(ort_strategy.__file__).parent}/"
-_LAYERS = f"{Path(nn.modules.__file__).parent}/"
-# A constructor's module cannot be looked into yet, and a tensor subclass would get a graph for each operator.
-_NEVER_CONVERTED = ("__init__", "__setstate__", "__torch_function__")
-_AUTOGRAD = (torch.autograd.function.__file__, torch.autograd.graph.__file__)
 
 
 class LookAgain(BaseException):
@@ -123,32 +104,20 @@ class FrameConverter:
         code = frame.f_code
         whole_call = is_entry(code)
         if dynamo_config.disable or count_dispatch_modes():
-            return _NOT_NOW_NOR_BELOW
-        if not whole_call:
-            if code.co_filename.startswith(_PACKAGE) or _is_generate(code):
-                return _NEVER_NOR_BELOW
-            if code.co_name in _NEVER_CONVERTED:
-                return _NEVER_NOR_BELOW
-            if code in self._stateful or skip_rules.is_bookkeeping(code):
-                return _NOT_NOW_NOR_BELOW
-            if (trace_rules.check(code) and not _is_layer(code)) or convert_frame.is_generator(code):
-                return _NEVER
-            # What autograd calls is a Function that could not be traced, a backward, or a hook.
-            if sys._getframe(1).f_code.co_filename in _AUTOGRAD:
-                return _NEVER_NOR_BELOW
-            if {"autograd", "grad"}.issubset(code.co_names):  # It may want the gradient of any of its values.
-                return _NOT_NOW
+            return NOT_NOW_NOR_BELOW
+        if not whole_call and (verdict := verdict_for(code, sys._getframe(1).f_code, self._stateful)) is not None:
+            return verdict
         owner = owner_of(frame.f_locals)
         history = self._ownerless if owner is None else self._histories.setdefault(owner, _History())
         key = code, torch.is_grad_enabled()
-        region = history.regions.get(key) or history.regions.setdefault(key, _new_region(frame, owner))
+        region = history.regions.get(key) or history.regions.setdefault(key, region_of(frame, owner))
         if region.is_stopped:
-            return _NOT_NOW
+            return NOT_NOW
         if not history.initialised:
             history.initialised = True
             # Dynamo would initialise lazy modules itself, and then put the random state back.
             if owner is not None and any(map(nn.parameter.is_lazy, (*owner.parameters(), *owner.buffers()))):
-                return _NOT_NOW_NOR_BELOW
+                return NOT_NOW_NOR_BELOW
         lock = convert_frame.compile_lock
         waited = not lock.acquire(blocking=False) and lock.acquire()
         try:
@@ -160,8 +129,8 @@ class FrameConverter:
             with warnings_as_set_by(self._debug), not_sampled(), collections_postponed():
                 cause = self._cause(frame, history, region)
                 if not self._admits(region, cause, owner):
-                    return _NOT_NOW
-                run_dynamo = functools.partial(_with_ddp_buckets(self._dynamo), frame, graph, frame_state=state)
+                    return NOT_NOW
+                run_dynamo = functools.partial(with_ddp_buckets(self._dynamo), frame, graph, frame_state=state)
                 return self._convert(frame, run_dynamo, state, history, region, cause)
         finally:
             lock.release()
@@ -241,7 +210,7 @@ class FrameConverter:
         except exc.BackendCompilerFailed as failure:
             # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
             self.pending_breaks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)
-            return _NOT_NOW_NOR_BELOW
+            return NOT_NOW_NOR_BELOW
         except Exception as failure:
             return self._give_up(region, owner, failure)
         finally:
@@ -251,11 +220,11 @@ class FrameConverter:
         for export in backend.exports[:1]:  # Tracing is part of what an export costs.
             export.seconds += time.perf_counter() - start - sum(each.seconds for each in backend.exports)
         if result.guarded_code is None:
-            return _NOT_NOW if whole_call else result
+            return NOT_NOW if whole_call else result
         if backend.ends_at_grad:
             region.stop([])
             self._note_break(region, breaks[-1], region.resume)
-            return _NOT_NOW
+            return NOT_NOW
         conversion = result.guarded_code.compile_id
         region.conversions.append(conversion)
         region.informed_threads = {threading.get_ident()}
@@ -270,7 +239,7 @@ class FrameConverter:
     def _load_or_trace(
         self, frame: DynamoFrameType, run_dynamo: Callable[..., ConvertFrameReturn], state: Any, sizes: SeenSizes
     ) -> ConvertFrameReturn:
-        if _splits_at_ddp_buckets():
+        if splits_at_ddp_buckets():
             return self._trace(functools.partial(run_dynamo, hooks=Hooks()), frame.f_locals)
         backend = self._backend
         entry = FrameEntry(frame, backend.exporter.options)
@@ -305,11 +274,11 @@ class FrameConverter:
         remark = causes.failure_to_trace(failure)
         if isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError):
             self._note_break(region, remark, region.resume)
-            return _NOT_NOW
+            return NOT_NOW
         self._model.capture_parts()
         fallback = Fallback(region.name, f"Dynamo failed to trace it: {remark.reason}", remark.source or region.source)
         self.pending_breaks.add(record=functools.partial(self._report_failure, region, fallback), undo=region.resume)
-        return _NOT_NOW_NOR_BELOW
+        return NOT_NOW_NOR_BELOW
 
     def _note_break(self, region: Region, remark: Remark, undo: Callable[[], None]) -> None:
         self._model.capture_parts()
@@ -328,44 +297,3 @@ class FrameConverter:
 
 def _raise(error: Exception) -> NoReturn:
     raise error
-
-
-def _new_region(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
-    code = frame.f_code
-    if is_entry(code):
-        target = target_of(frame)
-        function = type(target).forward if isinstance(target, nn.Module) else target
-        name = name_of(target)
-        code = getattr(function, "__code__", code)
-    elif code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):
-        function, _, line = code.co_name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")
-        prefix = f"{type(owner).__name__}." if "self" in frame.f_locals else ""
-        name = f"{prefix}{function} from line {line}"
-    else:
-        name = code.co_qualname.rpartition("<locals>.")[2]
-    return Region(name, f"{code.co_filename}:{code.co_firstlineno}", innermost_call(frame))
-
-
-def _is_layer(code: types.CodeType) -> bool:
-    """Whether this is the `forward` of one of torch's layers. Dynamo would skip it, when its hooks run in Python."""
-    if code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):  # A recurrent layer first reads a packed batch's size.
-        return code.co_filename == nn.modules.rnn.__file__
-    return code.co_name == "forward" and code.co_filename.startswith(_LAYERS)
-
-
-def _splits_at_ddp_buckets() -> bool:
-    """That lets communication overlap backward. On a CPU, backward hands on its gradients in stages instead."""
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    return ddp is not None and ddp.device_type != "cpu" and get_optimize_ddp_mode() == "ddp_optimizer"
-
-
-def _with_ddp_buckets(dynamo: convert_frame.ConvertFrameAssert) -> Callable[..., ConvertFrameReturn]:
-    if not _splits_at_ddp_buckets():
-        return dynamo
-    ddp: Any = DistributedDataParallel._get_active_ddp_module()
-    return dynamo._clone_with_backend(DDPOptimizer(ddp.bucket_bytes_cap, dynamo._torchdynamo_orig_backend).compile_fn)
-
-
-def _is_generate(code: types.CodeType) -> bool:
-    """Whether this is the decoding loop of transformers, which would be captured token by token."""
-    return code.co_name == "generate" and "transformers" in Path(code.co_filename).parts

@@ -14,7 +14,7 @@ from torch import nn
 
 from ort_strategy.dynamo.assumptions import UnguardedAssumptions
 from ort_strategy.dynamo.checkpointing_hooks import has_no_others
-from ort_strategy.ops import bridges, registry
+from ort_strategy.ops import bridges, registrations
 from ort_strategy.options import SkipCheck
 from ort_strategy.torch_compat.dynamo import source_value
 from ort_strategy.torch_compat.guard_facts import Reader
@@ -67,8 +67,8 @@ def guard_global_state(builder: GuardBuilder, guard: Guard, assumptions: Unguard
     distrust_dict_tags(builder)
     root = builder.guard_manager.root
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
-    revisions = registry.revision(), bridges.revision()
-    root.add_lambda_guard(lambda _: (registry.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
+    revisions = registrations.revision(), bridges.revision()
+    root.add_lambda_guard(lambda _: (registrations.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
     for failure, check in assumptions.checks(builder.scope["G"]):
         root.add_lambda_guard(check, [failure], None)
 

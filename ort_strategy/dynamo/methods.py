@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Self
 
-from ort_strategy.dynamo.call_hooks import untraced
+from ort_strategy.torch_compat.dynamo import untraced
 
 
 class StandIn:

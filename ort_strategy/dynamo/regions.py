@@ -6,11 +6,18 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from ort_strategy.diagnostics.statistics import Remark
 from ort_strategy.dynamo.causes import Cause
+from ort_strategy.dynamo.entry_frames import innermost_call, is_entry, name_of, target_of
 from ort_strategy.errors import ORTWarning
 from ort_strategy.torch_compat.modules import HookTable
-from ort_strategy.torch_compat.private import dynamo_config
+from ort_strategy.torch_compat.private import (
+    TORCH_DYNAMO_RESUME_IN_PREFIX,
+    DynamoFrameType,
+    dynamo_config,
+)
 
 WARN_AT = 4
 """The export at which one attribute or input has caused suspiciously many."""
@@ -93,3 +100,19 @@ def _cure(cause: Cause) -> str:
             f"Options(skip_check=SkipCheck.BUILD_GRADIENT) or ORT_STRATEGY_SKIP_CHECK=BUILD_GRADIENT, or {exclude}"
         )
     return f"Pass it as a tensor, use it in a function marked with torch.compiler.disable, or {exclude}"
+
+
+def region_of(frame: DynamoFrameType, owner: nn.Module | None) -> Region:
+    code = frame.f_code
+    if is_entry(code):
+        target = target_of(frame)
+        function = type(target).forward if isinstance(target, nn.Module) else target
+        name = name_of(target)
+        code = getattr(function, "__code__", code)
+    elif code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX):
+        function, _, line = code.co_name.removeprefix(f"{TORCH_DYNAMO_RESUME_IN_PREFIX}_").rpartition("_at_")
+        prefix = f"{type(owner).__name__}." if "self" in frame.f_locals else ""
+        name = f"{prefix}{function} from line {line}"
+    else:
+        name = code.co_qualname.rpartition("<locals>.")[2]
+    return Region(name, f"{code.co_filename}:{code.co_firstlineno}", innermost_call(frame))

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
-from ort_strategy.diagnostics.arithmetic import STEP, Sample, active_sample, can_sample, count_calls, in_call
+from ort_strategy.diagnostics.arithmetic import STEP, Sample
 from ort_strategy.diagnostics.history import step_from_history
 from ort_strategy.diagnostics.places import Place, costly_places
+from ort_strategy.diagnostics.profiling import active_sample, can_sample, count_calls, in_call
 from ort_strategy.diagnostics.statistics import CallKey, Statistics, samples_of
 from ort_strategy.diagnostics.steps import profiled_step, recent_calls
 from ort_strategy.dynamo.entry_frames import name_of

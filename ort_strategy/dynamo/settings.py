@@ -14,6 +14,7 @@ from ort_strategy.backends import backend_for
 from ort_strategy.dynamo.checkpointing_hooks import needless_hooks
 from ort_strategy.ops.recurrence import RECURRENT_LAYERS
 from ort_strategy.options import Options
+from ort_strategy.torch_compat.dynamo import remembering_sizes_in
 from ort_strategy.torch_compat.guards import GUARD_SETTINGS
 from ort_strategy.torch_compat.operators import overriding
 from ort_strategy.torch_compat.patches.conversion import dynamo_patched
@@ -31,6 +32,7 @@ _SETTINGS = {
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
     "record_runtime_overhead": False,
+    "run_gc_after_compile": False,  # It would age what `collections_postponed` is about to collect.
     # Weak references to parameters that outlive the export would make `module.to()` fail to swap them.
     "invalidate_compile_context_weakrefs": True,
     **GUARD_SETTINGS,
@@ -59,11 +61,11 @@ def dynamo_settings(
         unbroken: Whether a graph break ends the conversion.
     """
     ignored = {*dynamo_config.ignore_logging_functions, *_once_only_logging(), *needless_hooks(whole_module)}
-    shared_seen_sizes, was_unbroken = pgo._CODE_STATE, get_error_on_graph_break()
-    pgo._CODE_STATE = seen_sizes
+    was_unbroken = get_error_on_graph_break()
     set_error_on_graph_break(unbroken)
     try:
         with (
+            remembering_sizes_in(seen_sizes),
             dynamo_config.patch(
                 _SETTINGS | {"ignore_logging_functions": ignored, "allow_rnn": not _has_cudnn_rnn(root)}
             ),
@@ -73,7 +75,6 @@ def dynamo_settings(
         ):
             yield
     finally:
-        pgo._CODE_STATE = shared_seen_sizes
         set_error_on_graph_break(was_unbroken)
 
 
@@ -82,7 +83,7 @@ def _recurrent_layer(op: Any, original: Callable[..., Any], x: Tensor, *argument
     backend = backend_for(x.device) if x.is_cpu else None
     if backend is None or op not in backend.substitutes:
         return original(x, *arguments)
-    return backend.substitutes[op](Options(), backend, original, x, *arguments)
+    return backend.substitutes[op](Options(), backend, original, x, *arguments)  # No option changes a shape.
 
 
 def _has_cudnn_rnn(root: nn.Module | None) -> bool:

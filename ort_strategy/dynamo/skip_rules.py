@@ -1,6 +1,7 @@
 """Keeping a framework's bookkeeping out of graphs."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -43,4 +44,4 @@ def bookkeeping_hidden_from_dynamo() -> Iterator[None]:
 
 
 def _folders() -> tuple[str, ...]:
-    return tuple(f"{folder}/" for name in _LIBRARIES for folder in getattr(sys.modules.get(name), "__path__", ()))
+    return tuple(folder + os.sep for name in _LIBRARIES for folder in getattr(sys.modules.get(name), "__path__", ()))

@@ -12,8 +12,8 @@ import numpy
 import torch
 from torch import Tensor, fx, nn
 
-from ort_strategy.diagnostics.arithmetic import not_sampled
-from ort_strategy.diagnostics.history import nodes_from
+from ort_strategy.diagnostics.profiling import not_sampled
+from ort_strategy.torch_compat.autograd import nodes_from
 from ort_strategy.torch_compat.private import DisableTorchFunctionSubclass, pytree
 
 Function = Callable[..., Any]

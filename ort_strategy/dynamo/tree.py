@@ -8,11 +8,12 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ort_strategy.diagnostics.statistics import note_part_of, statistics_of
-from ort_strategy.dynamo.call_hooks import CallHook, active_tracer, untraced
+from ort_strategy.dynamo.call_hooks import CallHook, active_tracer
 from ort_strategy.dynamo.calls import Tracer
 from ort_strategy.dynamo.methods import StandIn
 from ort_strategy.dynamo.model import ModuleTest
 from ort_strategy.options import Options
+from ort_strategy.torch_compat.dynamo import untraced
 from ort_strategy.torch_compat.modules import Outline
 
 _TRACERS = WeakIdKeyDictionary()

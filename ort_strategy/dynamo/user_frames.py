@@ -9,8 +9,9 @@ from ort_strategy.diagnostics.statistics import Remark, Statistics
 from ort_strategy.dynamo import causes
 from ort_strategy.dynamo.causes import Cause
 from ort_strategy.dynamo.regions import WARN_AT, Region
+from ort_strategy.torch_compat.dynamo import recompile_reason
 from ort_strategy.torch_compat.modules import owner_of
-from ort_strategy.torch_compat.private import CompileContext, InstructionTranslator, dynamo_config, get_metrics_context
+from ort_strategy.torch_compat.private import CompileContext, InstructionTranslator, dynamo_config
 
 _REGIONS = WeakIdKeyDictionary()
 
@@ -29,7 +30,7 @@ class UserFrame:
         name = code.co_qualname if owner is None else type(owner).__name__
         regions = _REGIONS.setdefault(code if owner is None else owner, {})
         region = regions.setdefault(id(code), Region(name, f"{code.co_filename}:{code.co_firstlineno}"))
-        failure = get_metrics_context()._metrics.get("recompile_reason")
+        failure = recompile_reason()
         cause = causes.explain(failure, tracer.f_locals) if failure and region.conversions else causes.FIRST_CALL
         end = tracer.output.compile_subgraph_reason
         return cls(owner, region, cause, causes.graph_break(end.reason, end.user_stack) if end.graph_break else None)

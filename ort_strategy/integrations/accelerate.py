@@ -6,7 +6,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from ort_strategy.dynamo.tree import CapturedTree
-from ort_strategy.integrations.wrapping import is_metric
+from ort_strategy.integrations.bookkeeping import is_metric
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.stacks import stack
 

@@ -13,9 +13,9 @@ from ort_strategy.dynamo.call_hooks import CallHook
 from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning
 from ort_strategy.integrations.autoload import FABRIC_PACKAGES
+from ort_strategy.integrations.bookkeeping import is_metric, is_redirected, keep_bookkeeping_in_python
 from ort_strategy.integrations.deferred import DeferredStrategy
 from ort_strategy.integrations.optimizers import fuse_if_stock
-from ort_strategy.integrations.wrapping import is_metric, is_redirected, keep_bookkeeping_in_python
 from ort_strategy.options import Options, as_options
 
 if TYPE_CHECKING:

@@ -13,13 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ort_strategy.diagnostics.statistics import note_part_of, statistics_of
-from ort_strategy.dynamo import backend
-from ort_strategy.dynamo.call_hooks import untraced
+from ort_strategy.dynamo import compile_backend
 from ort_strategy.dynamo.calls import Capture, Tracer
-from ort_strategy.dynamo.causes import FIRST_CALL, is_library
+from ort_strategy.dynamo.causes import FIRST_CALL
 from ort_strategy.dynamo.user_frames import UserFrame
 from ort_strategy.integrations.accelerate import capture_prepared, is_being_prepared
 from ort_strategy.options import Options, as_options
+from ort_strategy.source_files import is_library
 from ort_strategy.torch_compat.compiled import (
     Forward,
     backend_of,
@@ -27,7 +27,7 @@ from ort_strategy.torch_compat.compiled import (
     module_compiled_in_place,
     on_compiled_modules,
 )
-from ort_strategy.torch_compat.dynamo import keep_untraced
+from ort_strategy.torch_compat.dynamo import untraced, untraced_with_callees
 from ort_strategy.torch_compat.stacks import stack
 
 _TRACERS_OF_BLOCKS = WeakIdKeyDictionary()
@@ -49,7 +49,7 @@ def ort(
 ) -> Callable[..., Any]:
     """Compile one Dynamo graph for ONNX Runtime. `mode` tunes Inductor, and means nothing here."""
     _take_over_unless_whole(options)
-    return backend.ort(gm, example_inputs, options=options)
+    return compile_backend.ort(gm, example_inputs, options=options)
 
 
 def _take_over_unless_whole(options: Any) -> None:
@@ -83,7 +83,7 @@ def _forward_for(wrapper: nn.Module, context: Any) -> Forward | None:
     return forward
 
 
-@keep_untraced
+@untraced_with_callees
 def _capture(wrapper: nn.Module, options: Options) -> Forward:
     outer: Any = wrapper._orig_mod
     if getattr(outer, "_is_accelerate_prepared", False):

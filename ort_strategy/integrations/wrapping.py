@@ -1,11 +1,9 @@
-"""What the strategies and `ORTCallback` do to a model."""
+"""What `ORTStrategy` and `ORTCallback` do to a model."""
 
 import inspect
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -15,22 +13,18 @@ from ort_strategy.diagnostics.progress import announce_exports
 from ort_strategy.diagnostics.statistics import statistics_of
 from ort_strategy.dynamo.methods import StandIn
 from ort_strategy.dynamo.sizes import symbolic_integers
-from ort_strategy.dynamo.skip_rules import count_as_bookkeeping
 from ort_strategy.dynamo.tree import CapturedTree
 from ort_strategy.errors import ORTWarning, UnsupportedError
-from ort_strategy.integrations.autoload import FABRIC_PACKAGES, TRAINER_PACKAGES
+from ort_strategy.integrations.bookkeeping import (
+    LIGHTNING_MODULES,
+    is_metric,
+    is_redirected,
+    keep_bookkeeping_in_python,
+)
 from ort_strategy.integrations.optimizers import fuse_if_stock
 from ort_strategy.options import Options
 from ort_strategy.runtime.arena import give_memory_back
 
-_LIGHTNING = tuple(f"{package}." for package in (*TRAINER_PACKAGES, *FABRIC_PACKAGES))
-_BOOKKEEPING = {
-    "LightningModule": (
-        *("log", "log_dict", "print", "all_gather", "optimizers", "lr_schedulers"),
-        *("manual_backward", "clip_gradients", "toggle_optimizer", "untoggle_optimizer"),
-    ),
-    "core.optimizer.LightningOptimizer": ("step",),
-}
 # Where Dynamo finds `global_step` and `current_epoch`, and the index of the batch in a captured step.
 _COUNTERS = (r".*\.fit_loop\..*\.(completed|processed)$",)
 _BATCH_INDEX = (r"L\['args'\]\[1\]$", r"L\['batch_idx'\]$")
@@ -121,29 +115,9 @@ class Wrapping:
         return self._step is None or is_redirected(module)
 
 
-def is_redirected(module: nn.Module) -> bool:
-    """To get a step past DDP's hooks, Lightning calls the model with the step in the place of `forward`."""
-    forward = vars(module).get("forward")
-    return isinstance(forward, FunctionType) and forward.__module__.startswith(_LIGHTNING)
-
-
-def is_metric(module: nn.Module) -> bool:
-    """A metric branches on values and counts its calls, so it would be exported again and again, for no gain."""
-    torchmetrics = sys.modules.get("torchmetrics")
-    return torchmetrics is not None and isinstance(module, torchmetrics.Metric | torchmetrics.MetricCollection)
-
-
-def keep_bookkeeping_in_python() -> None:
-    """Let captured code log. Tracing `self.log` would tie a graph to the state of the whole Trainer."""
-    for package in filter(None, map(sys.modules.get, TRAINER_PACKAGES)):
-        for owner, methods in _BOOKKEEPING.items():
-            for method in methods:
-                count_as_bookkeeping(getattr(attrgetter(owner)(package), method))
-
-
 def _calls_own_forward(module_type: type) -> bool:
     """`self.forward(x)`, unlike `self(x)`, is no call of a module: each layer under it would be a graph of its own."""
-    classes = [base for base in module_type.__mro__ if not base.__module__.startswith(("torch.", *_LIGHTNING))]
+    classes = [base for base in module_type.__mro__ if not base.__module__.startswith(("torch.", *LIGHTNING_MODULES))]
     methods = [member for base in classes for name, member in vars(base).items() if name != "forward"]
     return any(isinstance(method, FunctionType) and "forward" in method.__code__.co_names for method in methods)
 

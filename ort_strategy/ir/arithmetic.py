@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ort_strategy.diagnostics.arithmetic import Count, operations
+from ort_strategy.diagnostics.flops import Count, operations
 from ort_strategy.ir.graph import Node, Value, values_in
 from ort_strategy.ir.types import Shape
 

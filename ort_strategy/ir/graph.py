@@ -158,6 +158,9 @@ class Graph:
                 found.update(values_in(node.outputs))
         return found
 
+    def downstream_of_gradients(self) -> set[Value]:
+        return self.downstream(self.inputs[len(self.inputs) - self.gradients :])
+
     def reconnect(self, replacements: Mapping[Value, Value]) -> None:
         """Read stand-ins in place of some values. Nodes that are then needed earlier move up, and unused ones go."""
         self.outputs = substitute(self.outputs, replacements)

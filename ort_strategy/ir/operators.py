@@ -6,6 +6,10 @@ from typing import Any
 
 NATIVE_DOMAIN = "ort_strategy"
 
+IR_VERSION = 9
+OPSET = 20
+"""The version of stock ONNX operators that symbolics write. Every supported ONNX Runtime implements it."""
+
 
 @dataclass(frozen=True)
 class OnnxOp:

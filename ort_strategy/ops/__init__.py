@@ -24,7 +24,8 @@ from ort_strategy.ops import (
     views,
 )
 from ort_strategy.ops.builder import Builder
-from ort_strategy.ops.registry import KeptInTorch, symbolic_for
+from ort_strategy.ops.registrations import symbolic_for
+from ort_strategy.ops.registry import KeptInTorch
 from ort_strategy.ops.tensor import Tensor
 
 __all__ = [

@@ -65,7 +65,7 @@ class Backend(Protocol):
         """Whether backward hands on its gradients between sessions. Every plan must then be proven."""
 
     @property
-    def shares_sessions(self) -> bool:
+    def reuses_sessions(self) -> bool:
         """Whether a session costs so little to start that repeated blocks may each be a run of the same one."""
 
     @property

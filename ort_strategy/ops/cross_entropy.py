@@ -16,9 +16,15 @@ GRADIENT_ARGUMENTS = "Tensor scales, Tensor logits, Tensor labels, Tensor normal
 _library = torch.library.Library("ort_strategy", "FRAGMENT")
 _library.define(f"cross_entropy(Tensor logits, Tensor labels, {RULE}) -> (Tensor losses, Tensor normalisers)")
 _library.define(f"cross_entropy_gradient({GRADIENT_ARGUMENTS}, {RULE}) -> Tensor")
+# With the product that makes the logits. Only a back end that has a kernel for it writes this.
+_library.define(
+    "projected_cross_entropy(Tensor features, Tensor weight, Tensor? bias, Tensor labels, Tensor? scales, "
+    f"bool[3] wanted, {RULE}) -> (Tensor losses, Tensor?, Tensor?, Tensor?)"
+)
 
 CROSS_ENTROPY = torch.ops.ort_strategy.cross_entropy.default
 CROSS_ENTROPY_GRADIENT = torch.ops.ort_strategy.cross_entropy_gradient.default
+PROJECTED_CROSS_ENTROPY = torch.ops.ort_strategy.projected_cross_entropy.default
 
 
 def _loss_in_torch(logits: Tensor, labels: Tensor, **rule: Any) -> tuple[Tensor, Tensor]:

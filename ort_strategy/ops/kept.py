@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 
+from ort_strategy.ops.families import POOLING, POOLING_GRADIENTS
 from ort_strategy.ops.registry import built_in
 
 aten = torch.ops.aten
 
-_POOLING = ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "avg_pool{}d", "_adaptive_avg_pool{}d")
-POOLING = {getattr(aten, kind.format(axes)).default for kind in _POOLING for axes in (2, 3)}
-POOLING_GRADIENTS = {getattr(aten, f"{kind.format(axes)}_backward").default for kind in _POOLING for axes in (2, 3)}
 
 NO_IMAGE_KERNEL = "no native kernel suits this device and dtype, and stock ONNX operators are slower than torch's"
 

@@ -8,11 +8,7 @@ import torch
 from onnx_ir import DataType
 
 from ort_strategy.ir import OnnxOp
-
-IR_VERSION = 9
-
-OPSET = 20
-"""The version of stock ONNX operators that symbolics write. Every supported ONNX Runtime implements it."""
+from ort_strategy.ir.operators import OPSET
 
 ONNX_DTYPES = {
     torch.bool: DataType.BOOL,

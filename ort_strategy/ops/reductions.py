@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ort_strategy.errors import UnsupportedError
+from ort_strategy.ir import Prim, Value
 from ort_strategy.ops.arithmetic import pow_, promoting
 from ort_strategy.ops.builder import Builder
 from ort_strategy.ops.registry import built_in
@@ -96,3 +97,8 @@ def cumsum(g: Builder, x: Tensor, dim: int, **_: Any) -> Tensor:
     # torch keeps the running total in float64 too.
     wide = x.to(torch.float64 if x.dtype.is_floating_point else torch.int64)
     return g.op("CumSum", wide, g.scalar(dim, torch.int64), shape=x.shape) if x.rank else x
+
+
+def is_count(terms: Value) -> bool:
+    """Whether these were booleans, so that their sum is exact in float64."""
+    return terms.node is not None and terms.op is Prim.CAST and terms.node.args[0].dtype == torch.bool

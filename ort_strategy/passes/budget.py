@@ -15,6 +15,7 @@ import torch
 from ort_strategy.ir import Node, Value, values_in
 from ort_strategy.ir.layout import root_of
 from ort_strategy.ir.usual_sizes import usual, usual_bytes, usual_elements
+from ort_strategy.ops.families import PRODUCTS
 from ort_strategy.ops.fused_attention import ATTENTION
 from ort_strategy.ops.random import DROPOUT_MASK
 from ort_strategy.torch_compat.operators import is_view
@@ -23,7 +24,6 @@ aten = torch.ops.aten
 
 # Reading and writing one element takes about as long as this many steps of a matrix product.
 _WORK_OF_AN_ELEMENT = 16
-_PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 
 
 def within_budget(kept: Collection[Value], forward: Sequence[Node], results: Sequence[Any], share: float) -> set[Value]:
@@ -93,7 +93,7 @@ def _work(node: Node) -> int:
     if is_view(node.op):
         return 0
     per_element = _WORK_OF_AN_ELEMENT
-    if node.op in _PRODUCTS:
+    if node.op in PRODUCTS:
         per_element += usual(node.args[-1].type.shape[-2])
     elif node.op is aten.convolution.default:
         per_element += math.prod(map(usual, node.args[1].type.shape[1:]))

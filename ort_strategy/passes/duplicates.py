@@ -8,7 +8,7 @@ import torch
 from ort_strategy.ir import Graph, Node, Value, values_in
 from ort_strategy.ir.graph import leaves
 from ort_strategy.ir.layout import root_of
-from ort_strategy.passes.partition import is_pointwise
+from ort_strategy.passes.predicates import is_pointwise
 from ort_strategy.torch_compat.operators import is_view
 
 aten = torch.ops.aten

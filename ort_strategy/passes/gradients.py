@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ort_strategy.ir.graph import leaves, map_arguments
-from ort_strategy.ops.registry import user_gradients, user_symbolics
+from ort_strategy.ops.registrations import user_gradients, user_symbolics
 
 Function = Callable[..., Any]
 

@@ -12,7 +12,10 @@ from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
 
 
 def link(graph: Graph, device: torch.device, plans: Iterable[tuple[Section, Plan]]) -> Plan:
-    """A plan that comes several times has its steps copied, and they share its models."""
+    """A plan that comes several times has its steps copied, and they share its models.
+
+    A plan's slots are its arguments, and then what each step writes in turn.
+    """
     slots = {value: slot for slot, value in enumerate(graph.inputs) if isinstance(value, Value)}
     outputs: dict[Value, Slot] = {}
     steps: list[SessionStep | TorchStep] = []

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.diagnostics.arithmetic import Count
+from ort_strategy.diagnostics.flops import Count
 from ort_strategy.diagnostics.statistics import Fallback
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import (
@@ -36,9 +36,11 @@ from ort_strategy.ir.layout import root_of
 from ort_strategy.ops import Builder, KeptInTorch, Tensor, symbolic_for
 from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT
+from ort_strategy.ops.families import CONVOLUTIONS, PRODUCTS
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.ops.random import SEED
-from ort_strategy.ops.registry import Refusal, Symbolic, user_symbolics
+from ort_strategy.ops.registrations import user_symbolics
+from ort_strategy.ops.registry import Refusal, Symbolic
 from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.torch_compat.operators import is_view
 
@@ -47,12 +49,10 @@ aten = torch.ops.aten
 _READS_STORAGE = {aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default}
 # A tensor from outside, such as a gradient, need not have the strides that `view` was traced with.
 _ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
-_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
-_CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
 _MAX_POOLING = {aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default}
-_TAKE_HALVES = {*_PRODUCTS, *_CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.clone.default, aten._to_copy.default}
+_TAKE_HALVES = {*PRODUCTS, *CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.clone.default, aten._to_copy.default}
 # A symbolic that calls one of these only arranges its operands, so the report counts the operator as torch's.
-_DO_THE_WORK = {*_PRODUCTS, *_CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.linear.default}
+_DO_THE_WORK = {*PRODUCTS, *CONVOLUTIONS, *_MAX_POOLING, aten.mm.dtype, aten.linear.default}
 # torch has no kernels for the package's other operators.
 _ALSO_IN_TORCH = {SUBGRAPH, CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT}
 TUNED_IN_TORCH = "the session calls torch's kernel, which is tuned for this device"
@@ -241,7 +241,7 @@ class _Lowering:
                 elif not value.node.inputs:
                     self._keep(value.node)  # torch makes it without waiting for a session.
                 else:
-                    self._in_torch[value] = self._hand_over(value, value.type, self._handed_over)
+                    self._in_torch[value] = self._hand_over(value, value.type, may_share=False)
         return map_arguments(lambda item: self._in_torch[item] if isinstance(item, Value) else item, arguments)
 
     def _view_in_torch(self, value: Value, node: Node) -> None:
@@ -260,22 +260,22 @@ class _Lowering:
         if value.node in self._translated and value in self._in_ort:
             order = self._g.backend.memory_order([layout_of(self._in_ort[value])])
             if value not in self._in_torch or order != value.type.order:
-                return self._hand_over(value, replace(value.type, order=order), taken=set())
+                return self._hand_over(value, replace(value.type, order=order), may_share=True)
         return self._for_torch(value)
 
-    def _hand_over(self, value: Value, traced: TensorType, taken: set[Value]) -> Tensor:
-        """A value computed in a session, as a tensor of the type `traced`. It shares no memory that is `taken`."""
-        physical = self._in_ort[value].permute(traced.order or range(len(traced.shape))).to(traced.dtype)
+    def _hand_over(self, value: Value, wanted: TensorType, *, may_share: bool) -> Tensor:
+        """A value computed in a session, as a tensor of the `wanted` type."""
+        physical = self._in_ort[value].permute(wanted.order or range(len(wanted.shape))).to(wanted.dtype)
         layout = layout_of(physical)
         base = layout.base
         is_computed = base.node is not None and runs_on_ort(base.node) and base.op not in SOURCES
         if not is_computed or not layout.is_whole_base:
-            base = physical.copy()  # A reshape may have made this very copy.
-        if base in taken:
+            base = physical.copy()
+        if base in self._handed_over and not may_share:  # `copy` would give the same one again.
             (base,) = self._g.add(Prim.COPY, [physical], [physical.type], {})
         assert isinstance(base, Tensor)
-        taken.add(base)
-        return self._window(base, traced, traced.strides, 0)
+        self._handed_over.add(base)
+        return self._window(base, wanted, wanted.strides, 0)
 
     def _window(self, base: Tensor, traced: TensorType, strides: Any, offset: Any) -> Tensor:
         if (traced.shape, tuple(strides), offset) == (base.shape, base.type.strides, 0):

@@ -1,6 +1,6 @@
 """Splits a joint graph into forward and backward, choosing which values to save and which to compute again."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,12 +9,10 @@ from ort_strategy.ir import Graph, Node, Signature, Value, values_in
 from ort_strategy.ir.graph import substitute
 from ort_strategy.ops.random import DROPOUT_MASK
 from ort_strategy.passes.budget import within_budget
-from ort_strategy.runtime.saving import Saving, dependence
-from ort_strategy.torch_compat.operators import has_tag, is_view
+from ort_strategy.passes.predicates import is_free, is_only_fused, is_pointwise
+from ort_strategy.runtime.saved_tensors import Saving, dependence
 
 aten = torch.ops.aten
-
-_MADE_FROM_NOTHING = {DROPOUT_MASK, aten.full.default, aten.scalar_tensor.default}
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,6 @@ def partition(joint: Graph, signature: Signature, fuses: bool, budget: float) ->
     return forward_graph, Backward(backward_graph, len(saved), activations, saving)
 
 
-def is_free(node: Node) -> bool:
-    return not node.ordered and (is_view(node.op) or node.op in _MADE_FROM_NOTHING)
-
-
 def _is_always_repeated(node: Node) -> bool:
     return is_free(node) or (node.origin.checkpointed and not node.ordered)
 
@@ -80,20 +74,6 @@ def _past_repeated_nodes(needed: Collection[Value], forward: list[Node]) -> set[
             kept.difference_update(values_in(node.outputs))
             kept.update(node.inputs)
     return kept
-
-
-def is_pointwise(node: Node) -> bool:
-    return not node.ordered and (has_tag(node.op, torch.Tag.pointwise) or node.op is aten._to_copy.default)
-
-
-def is_only_fused(value: Value, users: Mapping[Value, list[Node]]) -> bool:
-    """Whether backward uses `value` only pointwise, or in sums."""
-    return all(
-        all(is_only_fused(view, users) for view in values_in(user.outputs))
-        if is_view(user.op)
-        else not user.origin.backward or is_pointwise(user) or user.op is aten.sum.dim_IntList
-        for user in users[value]
-    )
 
 
 def _cheap_to_derive(kept: set[Value], joint: Graph, forward: list[Node]) -> set[Value]:

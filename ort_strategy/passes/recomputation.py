@@ -9,8 +9,8 @@ from ort_strategy.ir.graph import substitute
 from ort_strategy.ir.layout import root_of
 from ort_strategy.ops.batch_norm import NORMALISE
 from ort_strategy.ops.group_norm import NORMALISE_GROUPS
-from ort_strategy.ops.registry import user_symbolics
-from ort_strategy.passes.partition import is_free, is_only_fused, is_pointwise
+from ort_strategy.ops.registrations import user_symbolics
+from ort_strategy.passes.predicates import is_free, is_only_fused, is_pointwise
 
 aten = torch.ops.aten
 

@@ -4,6 +4,7 @@ A cut comes just before a block's first product, whose operands are in memory an
 """
 
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ import torch
 from ort_strategy.ir import Graph, Node, TensorType, Value, values_in
 from ort_strategy.ir.arithmetic import operations_of
 from ort_strategy.ir.layout import root_of
-from ort_strategy.passes.partition import is_free, is_pointwise
+from ort_strategy.passes.predicates import is_free, is_pointwise
 
 aten = torch.ops.aten
+
+_log = logging.getLogger("ort_strategy.blocks")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Section:
 
         def describe(item: Any) -> Hashable:
             if isinstance(item, Value):
-                return numbers.setdefault(item, len(numbers))
+                return Value, numbers.setdefault(item, len(numbers))
             if isinstance(item, list | tuple):
                 return type(item), *map(describe, item)
             if isinstance(item, dict):
@@ -76,6 +79,7 @@ def sections_of(graph: Graph) -> list[Section]:
     sections = list(map(cutter.section, runs))
     repeats = Counter(section.structure for section in sections)
     if len(repeats) == len(sections) or not _can_run_apart(sections):
+        _log.info("Repeated blocks are compiled one by one: they differ, or cannot run apart")
         return []
     kept: list[Section] = []
     for is_repeated, group in itertools.groupby(
@@ -89,24 +93,24 @@ def sections_of(graph: Graph) -> list[Section]:
 def _runs(graph: Graph) -> list[list[Node]]:
     """The nodes that do work, with a new run at each block's first product."""
     runs: list[list[Node]] = [[]]
-    run_of: dict[Node, int] = {}
+    index_of: dict[Node, int] = {}
     blocks: set[int | None] = {None}
     read, sizes_known_in = {value for node in graph.nodes for value in node.inputs}, 0
-    for node in itertools.filterfalse(_costs_nothing, graph.nodes):
+    for node in itertools.filterfalse(_is_remade, graph.nodes):
         if node.origin.block not in blocks and operations_of([node]) != 0:
             blocks.add(node.origin.block)
             runs[-1], moved = _without_preparation(runs[-1], node.origin.block)
-            run_of.update(dict.fromkeys(moved, len(runs)))
+            index_of.update(dict.fromkeys(moved, len(runs)))
             runs.append(moved)
-        run = len(runs) - 1
-        # What can fuse with its operands joins them, as the sum for a bias does, unless it would then be kept long.
+        index = current = len(runs) - 1
         if is_pointwise(node) or node.op is aten.sum.dim_IntList:
-            ready = max(map(run_of.__getitem__, _makers(node)), default=-1)
-            if ready >= sizes_known_in and (ready == run - 1 or read.isdisjoint(node.outputs)):
-                run = ready
-        sizes_known_in = run if node.binds else sizes_known_in
-        run_of[node] = run
-        runs[run].append(node)
+            # It joins its operands, with which it may fuse, unless its result would then be kept for long.
+            earliest = max(map(index_of.__getitem__, _makers(node)), default=-1)
+            is_kept_no_longer = earliest == current - 1 or read.isdisjoint(node.outputs)
+            index = earliest if is_kept_no_longer and earliest >= sizes_known_in else current
+        sizes_known_in = index if node.binds else sizes_known_in
+        index_of[node] = index
+        runs[index].append(node)
     return list(filter(None, runs))
 
 
@@ -127,8 +131,8 @@ def _makers(node: Node) -> set[Node]:
     return {value.node for value in _ancestry(node.inputs)[0] if value.node}
 
 
-def _costs_nothing(node: Node) -> bool:
-    """Lowering reads an input in place of its clone."""
+def _is_remade(node: Node) -> bool:
+    """Whether each section that needs its result has the node itself. Lowering reads an input in place of its clone."""
     return is_free(node) or (node.op is aten.clone.default and root_of(node.args[0]).node is None)
 
 
@@ -136,7 +140,7 @@ def _ancestry(values: Iterable[Value]) -> tuple[list[Value], set[Node]]:
     """The values in memory that these are made from at no cost, and the nodes that make them so."""
     stored, free, pending = [], set(), list(values)
     while pending:
-        if (node := (value := pending.pop()).node) is None or not _costs_nothing(node):
+        if (node := (value := pending.pop()).node) is None or not _is_remade(node):
             stored.append(value)
         elif node not in free:
             free.add(node)
@@ -147,13 +151,13 @@ def _ancestry(values: Iterable[Value]) -> tuple[list[Value], set[Node]]:
 class _Cutter:
     def __init__(self, graph: Graph, runs: list[list[Node]]) -> None:
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
-        self._gradients = graph.downstream(graph.inputs[len(graph.inputs) - graph.gradients :])
+        self._gradients = graph.downstream_of_gradients()
         self._last = runs[-1][-1]
         # An output leaves the section that has its memory, so that views of it still share that.
         self._outputs: dict[Node, list[Value]] = {}
         for value in dict.fromkeys(values_in(graph.outputs)):
             maker = root_of(value).node
-            self._outputs.setdefault(self._last if maker is None or _costs_nothing(maker) else maker, []).append(value)
+            self._outputs.setdefault(self._last if maker is None or _is_remade(maker) else maker, []).append(value)
         self._readers: dict[Value, set[Node]] = {}
         for node in itertools.chain.from_iterable(runs):
             for value in _ancestry([*node.inputs, *self._outputs.get(node, ())])[0]:

@@ -6,9 +6,14 @@ from collections.abc import Iterator
 import torch
 
 
+def autocast_states() -> list[tuple[str, bool, torch.dtype]]:
+    """Each kind of device, whether autocast is on for it, and its dtype."""
+    return [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+
+
 @contextlib.contextmanager
 def autocast_restored_on_error() -> Iterator[None]:
-    states = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    states = autocast_states()
     caches, depth = torch.is_autocast_cache_enabled(), torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     try:

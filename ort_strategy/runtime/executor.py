@@ -24,8 +24,9 @@ class Executor:
     ) -> None:
         """Raises `UnsupportedError` if ONNX Runtime refuses one of the plan's models."""
         self.plan = plan
-        models = {id(step.model): step.model for step in plan.steps if isinstance(step, SessionStep)}
-        runs = Counter(id(step.model) for step in plan.steps if isinstance(step, SessionStep))
-        loaded = {key: model.load(options, before_backward and runs[key] == 1) for key, model in models.items()}
-        self.sessions = runs.total()
+        models = [step.model for step in plan.steps if isinstance(step, SessionStep)]
+        uses, distinct = Counter(map(id, models)), {id(model): model for model in models}
+        # Each result of a repeated block has others of its size, so none is outsized.
+        loaded = {key: model.load(options, before_backward and uses[key] == 1) for key, model in distinct.items()}
+        self.sessions = len(models)
         self.run = as_function(plan, lambda step: loaded[id(step.model)], stages)

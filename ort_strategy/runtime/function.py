@@ -8,7 +8,8 @@ from typing import Any, cast
 
 import torch
 
-from ort_strategy.diagnostics.arithmetic import GraphArithmetic, active_sample, in_graph
+from ort_strategy.diagnostics.arithmetic import GraphArithmetic
+from ort_strategy.diagnostics.profiling import active_sample, in_graph
 from ort_strategy.diagnostics.statistics import active_statistics
 from ort_strategy.diagnostics.steps import as_call_of
 from ort_strategy.errors import UnsupportedError
@@ -20,7 +21,7 @@ from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses
 from ort_strategy.runtime.input_hooks import InputHooks
 from ort_strategy.runtime.plan import Stage
 from ort_strategy.runtime.replay import Replay
-from ort_strategy.runtime.saving import Leftovers, Saving
+from ort_strategy.runtime.saved_tensors import Leftovers, Saving
 from ort_strategy.runtime.session import AllocationError, RunError
 from ort_strategy.runtime.sizes import Bindings, Reading
 from ort_strategy.runtime.stages import Relay
@@ -184,14 +185,14 @@ def _handed_on(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
 
 keep_in_python(cast(FunctionType, ORTFunction.backward))
 
-# Under torch.func's transforms no graph runs. Outside them, `Function.apply` only unwraps their leftovers.
+# Under torch.func's transforms no graph runs. Outside them, `Function.apply` only unwraps their dead wrappers.
 _apply = super(torch.autograd.Function, ORTFunction).apply
 
 
-def is_leftover(argument: Any) -> bool:
+def is_dead_wrapper(argument: Any) -> bool:
     """Whether it is a tensor that has escaped from a transform. Dynamo guards on that."""
     return isinstance(argument, torch.Tensor) and is_functorch_wrapped_tensor(argument)
 
 
-def unwrapping_leftovers(function: Callable[..., Any]) -> Callable[..., Any]:
+def unwrapping_dead_wrappers(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: function(*unwrap_dead_wrappers(arguments))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.diagnostics.history import nodes_from
+from ort_strategy.torch_compat.autograd import nodes_from
 
 OUR_HOOK = -1  # torch numbers hooks from zero.
 

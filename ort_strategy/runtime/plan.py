@@ -27,8 +27,8 @@ class Model(Protocol):
     @property
     def serialised(self) -> bytes: ...
 
-    def load(self, options: Options, before_backward: bool) -> SessionCall:
-        """Raises `UnsupportedError` if ONNX Runtime refuses it. `before_backward` says that results are kept long."""
+    def load(self, options: Options, returns_pages: bool) -> SessionCall:
+        """Raises `UnsupportedError` if ONNX Runtime refuses it. `returns_pages` is for an outsized result."""
 
 
 @dataclass(frozen=True)

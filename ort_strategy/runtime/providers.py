@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import onnx.parser
 
+from ort_strategy.ir.operators import IR_VERSION, OPSET
 from ort_strategy.runtime.ort import bindings, onnxruntime
 
 CPU = "CPUExecutionProvider"
@@ -16,8 +17,8 @@ FATAL_ONLY = 4  # Failures reach the user as exceptions, so ONNX Runtime need no
 
 def trial_model() -> bytes:
     """The smallest model that does any work."""
-    text = '<ir_version: 9, opset_import: ["": 20]> trial (float[1] x) => (float[1] y) { y = Neg(x) }'
-    return onnx.parser.parse_model(text).SerializeToString()
+    header = f'<ir_version: {IR_VERSION}, opset_import: ["": {OPSET}]>'
+    return onnx.parser.parse_model(header + "trial (float[1] x) => (float[1] y) { y = Neg(x) }").SerializeToString()
 
 
 @dataclass(frozen=True)

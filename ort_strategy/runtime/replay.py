@@ -10,7 +10,7 @@ from torch import fx
 
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
-from ort_strategy.runtime.autocast import autocast_restored_on_error
+from ort_strategy.runtime.autocast import autocast_restored_on_error, autocast_states
 from ort_strategy.torch_compat.private import saved_tensors_hooks
 
 Remembered = tuple[Sequence[Any], list[int | None]]
@@ -26,9 +26,7 @@ class Replay:
         """`function` runs `module`. `obstacle` says why a second run would differ from the first, if it would."""
         self._function = function
         self._signature = signature
-        self._autocast = {
-            device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)
-        }
+        self._autocast = {kind: dtype for kind, is_enabled, dtype in autocast_states() if is_enabled}
         self._takes_same_arguments = len(module.graph.find_nodes(op="placeholder")) == signature.arguments
         self._obstacle = obstacle or self._find_obstacle(module)
 

@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from ort_strategy.diagnostics.arithmetic import shown_in_samples
+from ort_strategy.diagnostics.profiling import shown_in_samples
 from ort_strategy.ir.graph import leaves
 from ort_strategy.runtime.plan import Plan, SessionCall, SessionStep, Slot, Stage, TorchStep
 from ort_strategy.runtime.sizes import Bindings, evaluate

@@ -10,7 +10,7 @@ from torch._dynamo import eval_frame
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ort_strategy.torch_compat.dynamo import keep_untraced
+from ort_strategy.torch_compat.dynamo import untraced_with_callees
 
 Forward = Callable[..., Any]
 
@@ -18,13 +18,13 @@ Forward = Callable[..., Any]
 def on_compiled_modules(choose: Callable[[nn.Module, Any], Forward | None]) -> None:
     """From now on, ask `choose` for each new wrapper's `forward`. It gets the wrapper and Dynamo's context."""
 
-    @keep_untraced  # A module may be made while Dynamo's frame hook is on.
+    @untraced_with_callees  # A module may be made while Dynamo's frame hook is on.
     def on_child(parent: nn.Module, name: str, child: nn.Module) -> None:
         # The constructor registers the module, and then calls this method to set `forward`.
         if name == "_orig_mod" and isinstance(parent, OptimizedModule) and "forward" not in vars(parent):
             vars(parent)["_initialize"] = functools.partial(initialise, parent)
 
-    @keep_untraced
+    @untraced_with_callees
     def initialise(wrapper: OptimizedModule) -> None:
         del vars(wrapper)["_initialize"]
         wrapper._initialize()

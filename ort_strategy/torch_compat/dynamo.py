@@ -4,18 +4,23 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar
+from unittest.mock import patch
 
 from torch import fx
 from torch._dynamo.source import GlobalSource, LocalSource
 from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
 
+from ort_strategy.torch_compat.names import Patch
 from ort_strategy.torch_compat.private import (
     FrameAction,
     FrameExecStrategy,
     OutputGraph,
     Source,
     exc,
+    get_metrics_context,
+    pgo,
     set_code_exec_strategy,
+    skip_code,
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,7 +51,7 @@ def is_found_from_frame(source: Any) -> bool:
 @contextlib.contextmanager
 def disabled(functions: Iterable[FunctionType], reason: str) -> Iterator[None]:
     """Within this block, they have the mark of `torch.compiler.disable`."""
-    marks = {"_torchdynamo_disable": True, "_torchdynamo_disable_msg": reason}
+    marks = _marks_of_disable(reason)
     unmarked = [function for function in functions if not marks.keys() & vars(function).keys()]
     for function in unmarked:
         vars(function).update(marks)
@@ -63,20 +68,28 @@ def keep_in_python(function: FunctionType) -> None:
 
     This is `torch.compiler.disable` without the wrapper, so the function's owner need not be patched.
     """
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    function._torchdynamo_disable_msg = f"{function.__qualname__} is bookkeeping"  # type: ignore[attr-defined]
-    keep_untraced(function)
+    vars(function).update(_marks_of_disable(f"{function.__qualname__} is bookkeeping"))
+    untraced_with_callees(function)
 
 
-def keep_untraced(function: F) -> F:
+def _marks_of_disable(reason: str) -> dict[str, Any]:
+    return {"_torchdynamo_disable": True, "_torchdynamo_disable_msg": reason}
+
+
+def untraced_with_callees(function: F) -> F:
     """Keep the frame hook off `function` and all that it calls."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return function
 
 
-def is_installed(file: str) -> bool:
-    """Whether it is a library's, and not the user's own."""
-    return "-packages" in file
+def remembering_sizes_in(record: Any) -> Patch:
+    """In place of the record of sizes and numbers that Dynamo keeps for the whole process."""
+    return patch.object(pgo, "_CODE_STATE", record)
+
+
+def recompile_reason() -> str | None:
+    """While tracing: the guard that failed, if the frame had a graph."""
+    return get_metrics_context()._metrics.get("recompile_reason")
 
 
 def break_graph(reason: str) -> NoReturn:
@@ -92,3 +105,9 @@ def known(variable: Any) -> Any:
 def is_literal(variable: Any) -> bool:
     """Whether it is a constant of one of Python's own types. From 2.16 each has a subclass, as have users' types."""
     return type(variable).__module__ == ConstantVariable.__module__ and issubclass(type(variable), ConstantVariable)
+
+
+def untraced(function: F) -> F:
+    """Keep the frame hook off `function`'s own frame. Dynamo still inlines it into a caller that it traces."""
+    skip_code(function.__code__)
+    return function

@@ -6,12 +6,13 @@ from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python
 from torch.fx.passes import _tensorify_python_scalars
 
 from ort_strategy.torch_compat.names import first_of
+from ort_strategy.torch_compat.private import IS_BEFORE_2_13
 
 aten = torch.ops.aten
 
 # Before 2.13, the pass makes a constant of a float that is only used in expressions, such as `1 - alpha`.
 # No name shows that, so the version has to.
-_OVERLOOKS_EXPRESSIONS = torch.__version__ < "2.13.0.dev0"
+_OVERLOOKS_EXPRESSIONS = IS_BEFORE_2_13
 
 
 def tensorify_floats(module: fx.GraphModule) -> None:

@@ -12,13 +12,13 @@ from types import CodeType
 from typing import Any
 
 from torch._C._dynamo import eval_frame as frame_hook
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import eval_frame
 from torch._dynamo.guards import CheckFunctionManager, DeletedGuardManagerWrapper
 from torch._dynamo.types import CacheEntry
 from torch._dynamo.utils import CleanupManager
 
 from ort_strategy.torch_compat.names import first_of
+from ort_strategy.torch_compat.private import cache_entry_list
 
 # 2.13 and later: the counter that numbers scopes.
 _numbers = first_of(eval_frame, "_next_isolate_recompiles_id")
@@ -39,7 +39,7 @@ select_scope: Callable[[int | None], int | None] = _select if HAS_SCOPES else la
 
 def graphs_in(code: CodeType, backend: object) -> list[CacheEntry]:
     """The live ones. The most recently used comes first."""
-    entries = _graphs_in(code, OUR_SCOPE) if HAS_SCOPES else _debug_get_cache_entry_list(code)
+    entries = _graphs_in(code, OUR_SCOPE) if HAS_SCOPES else cache_entry_list(code)
     return [x for x in entries if x.backend is backend and not isinstance(x.guard_manager, DeletedGuardManagerWrapper)]
 
 

@@ -3,10 +3,11 @@
 import weakref
 from typing import Any, cast
 
-import torch
 from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, GuardsSet
+
+from ort_strategy.torch_compat.private import IS_BEFORE_2_13
 
 _SHORTCUTS = (
     # A tensor is not checked while the dictionary that holds it is unchanged.
@@ -18,7 +19,7 @@ _SHORTCUTS = (
 )
 
 # 2.13 and later notice `requires_grad_()` all the same. That is in C++, where no name shows it.
-_MISSES_UNFREEZING = torch.__version__ < "2.13.0.dev0"
+_MISSES_UNFREEZING = IS_BEFORE_2_13
 
 GUARD_SETTINGS = {name: False for name in _SHORTCUTS if _MISSES_UNFREEZING and hasattr(config, name)}
 """Dynamo's settings that give the guards of later releases."""

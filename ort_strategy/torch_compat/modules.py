@@ -1,9 +1,9 @@
 """What capture needs to know of `torch.nn.Module`'s insides."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 
 from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
 
 HookTable = Mapping[int, Callable[..., object]]
 
@@ -26,8 +26,7 @@ def named_tree(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module that was given to `torch.compile`, if `module` is what that returned."""
-    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
-    while eval_frame is not None and isinstance(module, eval_frame.OptimizedModule):
+    while isinstance(module, OptimizedModule):
         module = module._orig_mod
     return module
 

@@ -53,7 +53,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_capture
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
-from torch._functorch._aot_autograd.schemas import AOTConfig, AOTState, TensorAlias, ViewAndMutationMeta
+from torch._functorch._aot_autograd.schemas import AOTConfig, TensorAlias, ViewAndMutationMeta
 from torch._functorch.aot_autograd import create_aot_state
 
 # Reading a traced graph.
@@ -109,6 +109,11 @@ from torch.utils import _pytree as pytree
 from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 
 execution_engine = torch.autograd.Variable._execution_engine
+
+IS_BEFORE_2_13 = torch.__version__ < "2.13.0.dev0"
+
+CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
+"""Where the graph of a checkpointed function has its `context_fn`, in its `meta`."""
 
 TORCH_EXTENSION = "torch_cpu.dll" if sys.platform == "win32" else str(torch._C.__file__)
 """The library through which torch's C interface and its OpenMP are found. Windows searches no dependencies."""

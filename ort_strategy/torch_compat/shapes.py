@@ -10,6 +10,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ort_strategy.torch_compat.names import first_of
 
+SYMBOLIC_NUMBERS = torch.SymInt, torch.SymFloat, torch.SymBool
+
 # 2.13 and later: has the next graph take these sizes of a tensor as symbols.
 _propagate = first_of(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices")
 
@@ -41,7 +43,7 @@ def size_hint(size: Any) -> int:
 
 def expression_of(size: Any) -> Any:
     """A number that may be symbolic, as something that compares without adding a guard."""
-    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    return size.node.expr if isinstance(size, SYMBOLIC_NUMBERS) else size
 
 
 def layout_expressions(x: torch.Tensor) -> tuple[Any, ...]:

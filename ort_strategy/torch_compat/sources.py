@@ -5,9 +5,10 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.source import NNModuleSource
 from torch._guards import ChainedSource, Guard, Source
+
+from ort_strategy.torch_compat.private import closure_variables
 
 MISSING = object()
 
@@ -18,7 +19,7 @@ class Values(dict[Source, Any]):
     """What each source names in one frame, or else `MISSING`."""
 
     def __init__(self, frame_locals: Mapping[str, Any], frame_globals: Mapping[str, Any]) -> None:
-        self._scope = {**_get_closure_vars(), "L": frame_locals, "G": frame_globals}
+        self._scope = {**closure_variables(), "L": frame_locals, "G": frame_globals}
 
     def __missing__(self, source: Source) -> Any:
         is_chained = isinstance(source, ChainedSource)

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import convert_frame
-from torch._dynamo.guards import SYMPY_INTERP, CheckFunctionManager, GuardBuilder, _get_closure_vars
+from torch._dynamo.guards import SYMPY_INTERP, CheckFunctionManager, GuardBuilder
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.types import GuardedCode
 from torch._dynamo.utils import CleanupHook, CleanupManager, orig_code_map
 from torch._guards import Guard, GuardsSet, Source
-from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _device
 from torch.utils._ordered_set import OrderedSet
 
+from ort_strategy.torch_compat.private import closure_variables, function_mode_stack
 from ort_strategy.torch_compat.sources import Rebasing
 
 _GRAPH = "__compiled_fn_"
@@ -81,7 +81,7 @@ class Conversion:
         state = OutputGraphGuardsState(
             local_scope=frame.f_locals,
             global_scope=frame.f_globals,
-            torch_function_mode_stack=_get_current_function_mode_stack(),
+            torch_function_mode_stack=function_mode_stack(),
             guard_on_key_order=set(self.key_orders),
             input_source_to_sizes_strides=self.layouts,
             dual_level=-1,
@@ -127,4 +127,4 @@ def _unbuilt(guard: Guard, rebasing: Rebasing) -> Guard:
 
 def guard_sizes(builder: GuardBuilder, guard: Guard, conditions: list[str]) -> None:
     if conditions:
-        builder.add_python_lambda_leaf_guard_to_root(conditions, conditions, {**SYMPY_INTERP, **_get_closure_vars()})
+        builder.add_python_lambda_leaf_guard_to_root(conditions, conditions, {**SYMPY_INTERP, **closure_variables()})

@@ -2,6 +2,7 @@
 
 import random
 import types
+from dataclasses import dataclass
 
 import lightning.pytorch as pl
 import numpy as np
@@ -175,6 +176,25 @@ def test_onnx_export_writes_the_trained_model_for_any_batch(example, tmp_path):
 
     x = torch.randn(7, 6)
     torch.testing.assert_close(run_stock(path, input=x), {"output": model.net.eval()(x)})
+
+
+@pytest.mark.slow
+def test_onnx_export_of_a_model_that_takes_and_gives_dataclasses(tmp_path):
+    @dataclass(frozen=True)
+    class Box:
+        x: torch.Tensor
+
+    class Boxed(Classifier):
+        def forward(self, box):
+            return Box(self.net(box.x))
+
+        def logits(self, x):
+            return self(Box(x)).x
+
+    model, path, x = Boxed(), tmp_path / "model.onnx", torch.randn(7, 6)
+    trainer("ort", callbacks=ONNXExport(path)).fit(model, loader())
+    assert_on_ort(model)
+    torch.testing.assert_close(run_stock(path, box_x=x), {"output_x": model.net.eval()(x)})
 
 
 @pytest.mark.slow

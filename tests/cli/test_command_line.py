@@ -1,13 +1,15 @@
 """`ort-strategy doctor` and `ort-strategy bench`."""
 
 import re
+import subprocess
+import sys
 from importlib import metadata
 
 import pytest
 
 from ort_strategy.cli import doctor, main
 from ort_strategy.cli.bench import BenchError, Comparison
-from ort_strategy.integrations.timing import Measurement
+from ort_strategy.cli.measurement import Measurement
 from ort_strategy.runtime.native import kernel_library
 
 
@@ -19,6 +21,11 @@ def test_doctor_lists_the_installation(capsys):
     assert re.search(r"^providers .*CPUExecutionProvider", output, re.MULTILINE)
     assert re.search(rf"^native kernels +{library.isa if library else ''}", output, re.MULTILINE)
     assert re.search(r"^CUDA path +untested on hardware", output, re.MULTILINE)
+
+
+def test_doctor_runs_where_torch_does_not_load():
+    script = "import sys; sys.modules['torch'] = None; from ort_strategy.cli import main; main(['doctor'])"
+    assert "native kernels" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from ort_strategy import ORTModule, register_gradient, register_symbolic, report, symbolic_override, unregister_symbolic
 from ort_strategy.errors import ORTWarning
-from ort_strategy.ops import registry
+from ort_strategy.ops import registrations
 
 aten = torch.ops.aten
 
@@ -21,9 +21,9 @@ aten = torch.ops.aten
 @pytest.fixture(autouse=True)
 def forget_registrations():
     yield
-    for table in registry._TABLES.values():
+    for table in registrations._TABLES.values():
         for op in list(table):
-            registry._set(table, op, None)
+            registrations._set(table, op, None)
 
 
 HALVED = []
@@ -80,9 +80,29 @@ def test_a_symbolic_for_an_aten_operator_is_the_one_used(op, function):
 def test_a_def_that_runs_again_changes_nothing():
     def setup(factor):
         register_symbolic(halve)(lambda g, x: x * factor)
-        return registry.revision()
+        return registrations.revision()
 
     assert setup(0.5) == setup(0.5) != setup(0.25)
+
+
+def test_a_def_that_runs_again_with_another_keyword_default_is_registered():
+    def setup(factor):
+        register_symbolic(halve)(lambda g, x, *, factor=factor: x * factor)
+        return registrations.revision()
+
+    assert setup(0.5) == setup(0.5) != setup(0.25)
+
+
+def test_a_def_that_runs_again_may_call_one_that_follows_it():
+    def setup():
+        register_symbolic(halve)(lambda g, x: later(x))
+
+        def later(x):
+            return x * 0.5
+
+        return registrations.revision()
+
+    assert setup() < setup()
 
 
 @pytest.mark.parametrize(("op", "error"), [("aten::no_such", ValueError), (torch.sin, TypeError)])
@@ -102,14 +122,14 @@ def test_a_symbolic_that_onnx_runtime_refuses_falls_back_alone():
 def test_registrations_travel_in_a_pickle():
     register_symbolic(halve)(halve_in_onnx)
     register_gradient(aten.round)(lambda grad, x: grad)
-    entries = pickle.loads(pickle.dumps(registry.registrations()))
+    entries = pickle.loads(pickle.dumps(registrations.registrations()))
     stored = pickle.dumps(ORTModule(nn.Linear(2, 2)))
     unregister_symbolic(halve)
     pickle.loads(stored)
-    assert registry.symbolic_for(torch.ops.tests.halve.default) is halve_in_onnx
-    registry._gradients.clear()
+    assert registrations.symbolic_for(torch.ops.tests.halve.default) is halve_in_onnx
+    registrations._gradients.clear()
     with pytest.warns(ORTWarning, match=r"gradient registered for aten.round.* did not reach"):
-        registry.restore(entries)
+        registrations.restore(entries)
 
 
 def test_a_registered_gradient_is_used_in_exports_only():

@@ -122,7 +122,6 @@ STACKS = {
     "torch between sessions": {"last": lambda x: x + torch.rand_like(x)},
     "torch's kernel in sessions": {"last": lambda x: x + x.abs().add(1).lgamma()},
     "transposed in eager": {"loop": lambda blocks, x: in_turn(blocks, x.transpose(0, 1).sin())},
-    "a size from the data": {"loop": lambda blocks, x: (y := in_turn(blocks, x))[y[..., 0] > 0]},
 }
 
 
@@ -132,6 +131,25 @@ STACKS = {
 def test_a_stack_in_sections_is_as_eager(case, work):
     assert_as_eager(lambda: Stack(**STACKS[case]), train)
     assert work["linked"] >= 1
+
+
+def chosen_rows(x):
+    return x[x[..., 0] > 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loop", "links"),
+    [
+        (lambda blocks, x: chosen_rows(in_turn(blocks, x)), 2),
+        (lambda blocks, x: [(y := every_state(blocks, x))[1][:, 1:], chosen_rows(y[-1])], 1),
+    ],
+    ids=["at the end", "after a view that is returned"],
+)
+def test_a_size_that_depends_on_the_data(loop, links, work):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert assert_as_eager(lambda: Stack(loop), train).exports == 1
+    assert work["linked"] == links
 
 
 def test_views_of_a_state_share_its_memory(work):
@@ -168,7 +186,8 @@ def test_images_pass_between_sections_without_a_copy(halves, monkeypatch, tmp_pa
     monkeypatch.setattr(pipeline, "sections_of", lambda graph: [])
     whole, _, whole_kernels = run("whole")
     torch.testing.assert_close(results, whole, rtol=0, atol=0)
-    assert shares_models and kernels <= whole_kernels
+    # One cast, of what the stack is given, no longer shares a kernel. A copy at each cut would add ten.
+    assert shares_models and kernels <= whole_kernels + halves
 
 
 def products_and_sums(addends):
@@ -183,5 +202,5 @@ def products_and_sums(addends):
 
 @pytest.mark.parametrize(("usual", "odd"), [(1, 1.0), (0.0, -0.0), (1, True), (0, 2), (torch.ones(()), torch.ones(()))])
 def test_sections_that_differ_in_a_constant_are_not_alike(usual, odd):
-    _, first, second, third, *_ = sections_of(products_and_sums([usual, usual, odd, usual, usual]))
+    first, second, third, *_ = sections_of(products_and_sums([usual, usual, odd, usual, usual]))
     assert first.structure == second.structure != third.structure

@@ -22,7 +22,7 @@ STATM = Path("/proc/self/statm")
 
 
 def resident_megabytes():
-    return int(STATM.read_text().split()[1]) * 4096 / 1e6
+    return int(STATM.read_text().split()[1]) * mmap.PAGESIZE / 1e6
 
 
 def wide():
@@ -130,19 +130,16 @@ def test_running_out_of_memory_is_recognised_and_survived():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_an_outsized_result_gives_its_pages_back_only_when_its_last_view_dies():
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
     pair, x = Pair(nn.Linear(4, 20_000)), torch.randn(1000, 4)
     for _ in range(2):
         result = pair.ort(x)
-        rows, size = result.detach()[-300:], result.nbytes
+        rows, size = result.detach()[-300:], result.nbytes / 1e6
         del result
         pair.ort(-x)
         torch.testing.assert_close(rows, pair.eager(x[-300:]))
-        before = resident()
+        before = resident_megabytes()
         del rows
-        assert before - resident() > 0.9 * size
+        assert before - resident_megabytes() > 0.9 * size
     assert pair.report.ort_calls == 4
 
 
@@ -175,3 +172,31 @@ def test_a_fit_gives_its_activations_memory_back():
     trainer("ort").fit(model := Wide(), loader())
     assert model.resident - resident_megabytes() > 100
     assert report(model).ort_calls > 0
+
+
+@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
+def test_the_memory_of_an_outsized_batch_goes_back_once_it_lies_well_behind():
+    model = ORTModule(wide())
+
+    def after(calls, rows):
+        for _ in range(calls):
+            model(torch.randn(rows, 4)).sum().backward()
+            model.zero_grad()
+        return resident_megabytes()
+
+    after(1, 50)
+    after(1, 200_000)  # Each of its activations takes 400 MB.
+    assert after(15, 50) - after(10, 50) > 300
+    assert (report(model).exports, report(model).ort_calls > 0) == (1, True)
+
+
+def test_an_export_leaves_no_garbage():
+    def export(width):
+        step(model := ORTModule(nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.Linear(width, 3))), torch.randn(5, 4))
+        assert report(model).ort_calls == 2
+        return model
+
+    models = [export(8)]
+    gc.collect()
+    models.append(export(9))
+    assert gc.collect() < 500

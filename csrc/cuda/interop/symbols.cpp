@@ -1,19 +1,19 @@
 #include "cuda/interop/symbols.h"
 
-#include <dlfcn.h>
-
 #include <stdexcept>
 #include <string>
+
+#include "platform/loaded_library.h"
 
 namespace ort_strategy::cuda {
 
 Symbols find_symbols(const char* library) {
   // Never closed: blocks are released through these functions until the process ends.
-  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  void* handle = loaded_library(library);
   if (!handle) throw std::runtime_error(std::string(library) + " is not loaded");
 
   const auto find = [&]<class Function>(Function*& function, const char* name) {
-    function = reinterpret_cast<Function*>(dlsym(handle, name));
+    function = reinterpret_cast<Function*>(find_symbol(handle, name));
     if (!function) throw std::runtime_error(std::string(library) + " lacks " + name);
   };
   Symbols symbols;

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ort_strategy.diagnostics.arithmetic import shown_in_samples
+from ort_strategy.diagnostics.profiling import shown_in_samples
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import map_arguments
 from ort_strategy.runtime.plan import SessionCall, Slot

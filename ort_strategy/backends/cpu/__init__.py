@@ -29,10 +29,10 @@ from ort_strategy.backends.cpu.rows import fuse_rows, store_halves
 from ort_strategy.backends.cpu.symbolics import native, tuned
 from ort_strategy.backends.cpu.threads import KernelProvider
 from ort_strategy.backends.onnx import OnnxBackend
+from ort_strategy.backends.substitutes.cross_entropy import cross_entropy
 from ort_strategy.ir import Node, values_in
 from ort_strategy.ops.backend import Passes, Substitute
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
-from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.passes.halves import save_halves
 from ort_strategy.passes.recomputation import repeat_cheap_activations
 from ort_strategy.torch_compat.operators import has_tag, is_view

@@ -12,20 +12,21 @@ import torch
 from ort_strategy.backends.cpu.symbolics import native
 from ort_strategy.ir import Shape
 from ort_strategy.ops import Builder, Tensor
-from ort_strategy.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT, GRADIENT_ARGUMENTS, RULE
+from ort_strategy.ops.cross_entropy import (
+    CROSS_ENTROPY,
+    CROSS_ENTROPY_GRADIENT,
+    GRADIENT_ARGUMENTS,
+    PROJECTED_CROSS_ENTROPY,
+    RULE,
+)
 
 _library = torch.library.Library("ort_strategy", "FRAGMENT")
-_library.define(
-    "projected_cross_entropy(Tensor features, Tensor weight, Tensor? bias, Tensor labels, Tensor? scales, "
-    f"bool[3] wanted, {RULE}) -> (Tensor losses, Tensor?, Tensor?, Tensor?)"
-)
 _library.define(
     f"projected_cross_entropy_gradient({GRADIENT_ARGUMENTS}, Tensor? features, Tensor? weight, "
     f"bool[3] wanted, {RULE}) -> (Tensor?, Tensor?, Tensor?)"
 )
 _library.define("scale_nonzeros(Tensor x, Tensor factor) -> Tensor")
 
-PROJECTED_CROSS_ENTROPY = torch.ops.ort_strategy.projected_cross_entropy.default
 PROJECTED_CROSS_ENTROPY_GRADIENT = torch.ops.ort_strategy.projected_cross_entropy_gradient.default
 SCALE_NONZEROS = torch.ops.ort_strategy.scale_nonzeros.default
 

@@ -22,7 +22,8 @@ from ort_strategy.ir import (
 from ort_strategy.ir.layout import channels_first, channels_last
 from ort_strategy.ops.batch_norm import channel_moments
 from ort_strategy.ops.builder import Builder
-from ort_strategy.ops.kept import NO_IMAGE_KERNEL, POOLING
+from ort_strategy.ops.families import POOLING
+from ort_strategy.ops.kept import NO_IMAGE_KERNEL
 from ort_strategy.ops.registry import KeptInTorch
 from ort_strategy.ops.tensor import Tensor
 from ort_strategy.passes.partition import Backward

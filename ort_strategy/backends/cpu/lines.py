@@ -8,6 +8,7 @@ from ort_strategy.backends.cpu.symbolics import native
 from ort_strategy.ir import Node, OnnxOp, Prim, Shape, Size, Value, layout_of, numel, same_size
 from ort_strategy.ops import Builder, Tensor
 from ort_strategy.ops.extremes import first_position
+from ort_strategy.ops.reductions import is_count
 from ort_strategy.ops.scattering import sum_slices
 
 _GATHER, _GATHER_ELEMENTS, _SCATTER_ELEMENTS = map(OnnxOp, ("Gather", "GatherElements", "ScatterElements"))
@@ -73,8 +74,7 @@ def _call(g: Builder, kernel: str, views: Sequence[Tensor], shape: Shape, **flag
 
 def _sum(g: Builder, x: Tensor, dims: tuple[int, ...], shape: Shape) -> Tensor | None:
     first, last = dims[0], dims[-1]
-    is_a_count = x.op is Prim.CAST and x.node is not None and x.node.args[0].dtype == torch.bool
-    if x.dtype not in _SUMS or is_a_count or any(x.shape[dim] != 1 for dim in range(first, last) if dim not in dims):
+    if x.dtype not in _SUMS or is_count(x) or any(x.shape[dim] != 1 for dim in range(first, last) if dim not in dims):
         return None
     lines = x.reshape([numel(x.shape[:first]), x.count(dims), numel(x.shape[last + 1 :])])
     return g.native(_SUMS[x.dtype], lines, g.sizes(shape), results=[(x.dtype, shape)])[0]

@@ -70,7 +70,7 @@ def _in_torch(g: Builder, op: Any, *operands: Tensor, shape: Shape) -> Tensor:
 def use_native_products(g: Builder) -> None:
     """In backward, rows of a gradient that are all zeros, as padding makes them, are left out of the work."""
     graph = g.graph
-    flowing = graph.downstream(graph.inputs[len(graph.inputs) - graph.gradients :])
+    flowing = graph.downstream_of_gradients()
     _leave_unrounded(graph, flowing)
     is_gradient = {node: [x in flowing for x in node.args[:2]] for node in graph.nodes if _is_product(node)}
     sums = _foldable_sums(graph)

@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 import torch
 
 from ort_strategy.backends.cpu.cross_entropy import (
-    PROJECTED_CROSS_ENTROPY,
     PROJECTED_CROSS_ENTROPY_GRADIENT,
     SCALE_NONZEROS,
 )
 from ort_strategy.backends.cpu.matrices import RESHAPES, Matrix
 from ort_strategy.ir import Graph, Node, Origin, Shape, TensorType, Value, numel, same_shape, same_size
-from ort_strategy.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT
-from ort_strategy.ops.registry import user_symbolics
+from ort_strategy.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRADIENT, PROJECTED_CROSS_ENTROPY
+from ort_strategy.ops.families import MATRIX_PRODUCTS
+from ort_strategy.ops.registrations import user_symbolics
 
 aten = torch.ops.aten
-
-_PRODUCTS = (aten.mm.default, aten.addmm.default)
 
 
 def drop_logits(graph: Graph) -> None:
@@ -46,7 +44,7 @@ def fuse_logit_gradients(graph: Graph) -> None:
 
 
 def _nodes_to_fuse(graph: Graph, op: Any) -> list[Node]:
-    if not user_symbolics().keys().isdisjoint(_PRODUCTS):
+    if not user_symbolics().keys().isdisjoint(MATRIX_PRODUCTS):
         return []
     return [node for node in graph.nodes if node.op is op]
 
@@ -86,7 +84,7 @@ def _drop_logits_of(loss: Node, editor: "_Editor") -> None:
 
 
 def _is_projection(node: Node, logits: Matrix) -> bool:
-    if node.op not in _PRODUCTS or logits.transposed or not logits.is_flat:
+    if node.op not in MATRIX_PRODUCTS or logits.transposed or not logits.is_flat:
         return False
     is_unscaled = all(factor == 1 for factor in node.kwargs.values())
     return is_unscaled and all(same_shape(bias.type.shape, logits.shape[1:]) for bias in node.args[:-2])

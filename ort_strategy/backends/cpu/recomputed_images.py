@@ -9,9 +9,9 @@ import torch
 from ort_strategy.backends.cpu.images import has_image_kernels
 from ort_strategy.ir import Graph, Node
 from ort_strategy.ops.batch_norm import NORMALISE
+from ort_strategy.ops.families import POOLING_GRADIENTS
 from ort_strategy.ops.group_norm import NORMALISE_GROUPS
-from ort_strategy.ops.kept import POOLING_GRADIENTS
-from ort_strategy.ops.registry import user_symbolics
+from ort_strategy.ops.registrations import user_symbolics
 
 aten = torch.ops.aten
 

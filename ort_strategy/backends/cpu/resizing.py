@@ -56,7 +56,7 @@ def _resize(
         old, new, factor = x.shape[dim], lengths[dim - 2], factors[dim - 2] if factors else None
         if taps is _linear and new == old:  # There torch copies, whatever the factor.
             continue
-        steps = torch.arange(new, dtype=torch.float32)
+        steps = torch.arange(new, dtype=torch.float32, device=x.device)
         if align_corners:
             places = steps * ((old - 1) / (new - 1) if new > 1 else 0.0)
         else:

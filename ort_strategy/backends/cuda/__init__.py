@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 
 from ort_strategy.backends.cuda import casts, images, loss, products, rows
@@ -19,12 +18,13 @@ from ort_strategy.backends.cuda.unfused import IN_TORCH, use_torch_kernels
 from ort_strategy.backends.onnx.cuda_provider import CudaProvider
 from ort_strategy.backends.onnx.emission import OnnxEmitter
 from ort_strategy.backends.onnx.placement import check_kernels
+from ort_strategy.backends.substitutes.cross_entropy import cross_entropy
 from ort_strategy.errors import ORTWarning, UnsupportedDevice
-from ort_strategy.ir import SOURCES, VIEWS, Layout, Node, OnnxOp, Prim, Size, TorchKernel
+from ort_strategy.ir import SOURCES, VIEWS, Layout, Node, OnnxOp, Prim, TorchKernel
 from ort_strategy.ir.layout import channels_last
+from ort_strategy.ir.usual_sizes import usual
 from ort_strategy.ops import KeptInTorch
 from ort_strategy.ops.backend import Emitter, Passes, Substitute
-from ort_strategy.passes.cross_entropy import cross_entropy
 from ort_strategy.passes.duplicates import merge_duplicates
 from ort_strategy.passes.fusion.rows import is_fusible
 from ort_strategy.passes.halves import save_halves
@@ -46,7 +46,7 @@ class CudaBackend:
     fuses: bool
     holds_halves = True
     has_stages = False
-    shares_sessions = False
+    reuses_sessions = False
 
     @classmethod
     def of(cls, device: torch.device) -> "CudaBackend":
@@ -98,7 +98,7 @@ class CudaBackend:
         if whole is None or len(whole.shape) < 3 or whole.strides[-1] != 1:
             return None
         dims = [dim for dim, size in enumerate(whole.shape[:-1]) if size != 1]
-        places = dict(zip(dims, sorted(dims, key=lambda dim: -_typical(whole.strides[dim])), strict=True))
+        places = dict(zip(dims, sorted(dims, key=lambda dim: -usual(whole.strides[dim])), strict=True))
         order = tuple(places.get(dim, dim) for dim in range(len(whole.shape)))
         return None if list(order) == sorted(order) else order
 
@@ -125,13 +125,6 @@ class CudaBackend:
             return False
         is_free = node.op in VIEWS or node.op in SOURCES
         return is_free or isinstance(node.op, TorchKernel) or node.op in IN_TORCH or (self.fuses and is_fusible(node))
-
-
-@functools.lru_cache(maxsize=1024)
-def _typical(stride: Size) -> float:
-    """Enough to rank strides by. A wrong rank costs only speed."""
-    value = sympy.sympify(stride).xreplace(dict.fromkeys(sympy.sympify(stride).free_symbols, sympy.Integer(1024)))
-    return float(value) if value.is_real else 0.0
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import torch
 
 from ort_strategy.ir import Graph, Node, values_in
 from ort_strategy.ir.layout import root_of
-from ort_strategy.ops.registry import user_symbolics
+from ort_strategy.ops.registrations import user_symbolics
 from ort_strategy.passes.halves import widens
 from ort_strategy.torch_compat.operators import is_view
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from ort_strategy.backends.substitutes.dropout import dropout_substitute
 from ort_strategy.ir import computing_dtype
 from ort_strategy.ops.backend import Backend, can_fuse
 from ort_strategy.ops.random import DROPOUT_MASK
 from ort_strategy.options import Options
-from ort_strategy.passes.dropout import dropout_substitute
 
 
 @dropout_substitute

@@ -10,14 +10,15 @@ from onnx import helper
 
 from ort_strategy.backends.aten.calls import TorchCall
 from ort_strategy.backends.aten.records import TORCH_DTYPES, encode, exchange
+from ort_strategy.backends.cuda.cuda_graphs import can_replay
 from ort_strategy.backends.cuda.gpu import Gpu
 from ort_strategy.backends.cuda.model import TABLE, ProviderModel
 from ort_strategy.backends.cuda.program import RowProgram
 from ort_strategy.backends.cuda.provider import DOMAIN
-from ort_strategy.backends.cuda.replay import can_replay
 from ort_strategy.backends.cuda.rows import LAUNCH
 from ort_strategy.ir import SOURCES, Node, Origin, Prim, Size, TorchKernel, Value, layout_of, numel, values_in
-from ort_strategy.ops.onnx_types import IR_VERSION, ONNX_DTYPES, OPSET
+from ort_strategy.ir.operators import IR_VERSION, OPSET
+from ort_strategy.ops.onnx_types import ONNX_DTYPES
 
 aten = torch.ops.aten
 

@@ -8,11 +8,11 @@ import numpy
 import torch
 
 from ort_strategy.backends.aten.calls import TorchCall, serving
+from ort_strategy.backends.cuda.cuda_graphs import GraphedSession
 from ort_strategy.backends.cuda.gpu import Gpu
 from ort_strategy.backends.cuda.launch import Launches
 from ort_strategy.backends.cuda.program import RowProgram
 from ort_strategy.backends.cuda.provider import PluginProvider
-from ort_strategy.backends.cuda.replay import Replay
 from ort_strategy.ir import Size
 from ort_strategy.options import Options
 from ort_strategy.runtime.exchange import OrtValue, to_ort
@@ -35,10 +35,10 @@ class ProviderModel:
     calls: tuple[TorchCall, ...]
     is_replayable: bool
 
-    def load(self, options: Options, before_backward: bool) -> SessionCall:
+    def load(self, options: Options, returns_pages: bool) -> SessionCall:
         run: SessionCall = functools.partial(serving, self.calls, _LoadedModel(self).run)
         if options.cuda_graphs and self.is_replayable:
-            run = Replay(run)
+            run = GraphedSession(run)
         return functools.partial(self._run, run)
 
     def _run(self, session: SessionCall, tensors: list[torch.Tensor], bindings: Bindings) -> list[torch.Tensor]:

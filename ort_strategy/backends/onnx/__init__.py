@@ -33,7 +33,7 @@ class OnnxBackend:
     fuses = False
     holds_halves = False
     has_stages = True
-    shares_sessions = True
+    reuses_sessions = True
 
     @property
     def substitutes(self) -> Mapping[Any, Substitute]:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from ort_strategy.backends.substitutes.dropout import dropout_substitute
 from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.random import DROPOUT_MASK, SEED
 from ort_strategy.options import Options
-from ort_strategy.passes.dropout import dropout_substitute
 
 
 @dropout_substitute

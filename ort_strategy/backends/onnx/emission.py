@@ -27,7 +27,8 @@ from ort_strategy.ir import (
     values_in,
 )
 from ort_strategy.ir.graph import leaves
-from ort_strategy.ops.onnx_types import IR_VERSION, ONNX_DTYPES, OPSET
+from ort_strategy.ir.operators import IR_VERSION, OPSET
+from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.runtime.providers import Provider
 
 

@@ -41,8 +41,8 @@ class OnnxModel:
     counts: tuple[Size, ...]
     """How many elements its values have, if the provider has a limit."""
 
-    def load(self, options: Options, before_backward: bool) -> SessionCall:
-        run = _LoadedModel(self, options.skip_check, before_backward).run
+    def load(self, options: Options, returns_pages: bool) -> SessionCall:
+        run = _LoadedModel(self, options.skip_check, returns_pages).run
         return functools.partial(serving, self.calls, run) if self.calls else run
 
 

@@ -9,6 +9,7 @@ from onnx_ir import Value
 
 from ort_strategy.backends.onnx.writer import Writer
 from ort_strategy.ir import Node, Prim
+from ort_strategy.ops.reductions import is_count
 from ort_strategy.runtime.ort import IS_TRAINING_BUILD
 
 Rule: TypeAlias = Callable[..., Value]
@@ -139,8 +140,7 @@ def _expm1(w: Writer, node: Node, x: Value) -> Value:
 @_rule(Prim.SUM)
 def _sum(w: Writer, node: Node, x: Value) -> Value:
     dtype = node.output.type.dtype
-    counts = (terms := node.args[0].node) is not None and terms.op is Prim.CAST and terms.args[0].dtype == torch.bool
-    if not dtype.is_floating_point and not counts:
+    if not dtype.is_floating_point and not is_count(node.args[0]):
         return w.cast(_exact_sum(w, node, w.cast(x, torch.int64)), dtype)
     # ReduceSum adds in one running total, which drifts by percents over millions of float32 terms.
     return w.cast(w.op("ReduceSum", w.cast(x, torch.float64), w.sizes(node.kwargs["dims"])), dtype)

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import sympy
 
-from ort_strategy.compiler.cache.description import Uncacheable
+from ort_strategy.errors import Uncacheable
 from ort_strategy.torch_compat.private import (
     ShapeEnv,
     TensorifyScalarRestartAnalysis,

@@ -12,17 +12,13 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.aot.conversion import origin_of
+from ort_strategy.errors import Uncacheable
 from ort_strategy.torch_compat.aot import prepare_module
 from ort_strategy.torch_compat.guard_facts import LITERALS
-from ort_strategy.torch_compat.operators import autocast_dtypes
 from ort_strategy.torch_compat.private import (
-    OPDEFS,
-    CustomOpDef,
+    CHECKPOINT_CONTEXT,
     FakeTensor,
     GlobalStateGuard,
-    HigherOrderOperator,
-    OpOverload,
-    OpOverloadPacket,
     VariableFunctions,
     attention_settings,
     function_mode_stack,
@@ -30,20 +26,11 @@ from ort_strategy.torch_compat.private import (
     kernels_from_python,
     shape_config,
 )
-from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
+from ort_strategy.torch_compat.shapes import SYMBOLIC_NUMBERS, expression_of, layout_expressions
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_BUILT_IN = {"aten", "prims", "ort_strategy"}
 # Replacing a backend's kernel changes no graph, since tracing runs none. torch fills the last key at the first `vmap`.
 _HARMLESS_KEYS = {"CPU", "CUDA", "MPS", "XPU", "Meta", "FuncTorchBatched"}
 _HARMLESS_KEYS |= {"PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode"}  # From 2.14, it fills these on import.
-# Other higher-order operators may look things up in tables of the process.
-_SELF_CONTAINED = {"autograd_function_apply", "tag_activation_checkpoint", "wrap_with_autocast", "wrap"}
-_DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_backward_fn")
-
-
-class Uncacheable(Exception):
-    """A graph depends on something that a key cannot cover."""
 
 
 def describe_graph(module: fx.GraphModule) -> tuple[str, list[Any]]:
@@ -56,14 +43,14 @@ def describe_graph(module: fx.GraphModule) -> tuple[str, list[Any]]:
     def refer_to(item: Any) -> Any:
         if isinstance(item, fx.GraphModule):
             return describe(item)
-        if type(item) in LITERALS or isinstance(item, _SYMBOLIC):
+        if type(item) in LITERALS or isinstance(item, SYMBOLIC_NUMBERS):
             return expression_of(item)
         return objects.setdefault(id(item), (_Word(f"object{len(objects)}"), item))[0]
 
     @functools.cache
     def describe(part: fx.GraphModule) -> _Word:
         positions = {node: _Word(f"%{position}") for position, node in enumerate(part.graph.nodes)}
-        lines = [refer_to(part.meta.get("_checkpoint_context_fn"))]
+        lines = [refer_to(part.meta.get(CHECKPOINT_CONTEXT))]
         for node in positions:
             target: Any = None if node.op == "placeholder" else node.target
             if node.op == "call_method":
@@ -88,7 +75,9 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     """The inputs as tracing sees them: a symbolic size by its name, whatever its value is this time."""
     for item in inputs:
         is_plain = type(item) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
-        if not (isinstance(item, _SYMBOLIC) or (is_plain and item.layout is torch.strided and not item.is_nested)):
+        if not (
+            isinstance(item, SYMBOLIC_NUMBERS) or (is_plain and item.layout is torch.strided and not item.is_nested)
+        ):
             raise Uncacheable(f"it takes a {type(item).__name__}")
     fakes = prepare_module(module, inputs, {})[4]
     identities: dict[int, int] = {}
@@ -144,29 +133,3 @@ def _replaced_functions() -> dict[str, Any]:
 def _comes_with_torch(function: Any) -> bool:
     home = getattr(function, "__globals__", {}).get("__name__", "")
     return home.partition(".")[0] in ("torch", "contextlib", "typing", "typing_extensions")
-
-
-def is_operator(item: object) -> bool:
-    return isinstance(item, OpOverload | OpOverloadPacket | HigherOrderOperator | CustomOpDef)
-
-
-def operator_name(op: Any) -> str:
-    """The path from `torch.ops`."""
-    return f"{op.namespace}.{op.name()}" if isinstance(op, HigherOrderOperator) else str(op)
-
-
-def operator_definition(op: Any) -> Any:
-    """The name of an operator of torch's, or the Python that defines one of the user's."""
-    if isinstance(op, CustomOpDef):
-        return op._qualname, [getattr(op, name) for name in _DEFINITION], autocast_dtypes(op), str(op._opoverload.tags)
-    name = operator_name(op)
-    if isinstance(op, HigherOrderOperator):
-        if op.name() in _SELF_CONTAINED:
-            return name
-    elif isinstance(op, OpOverloadPacket) and name.partition(".")[0] not in _BUILT_IN:
-        return [getattr(op, overload) for overload in op.overloads()]
-    elif isinstance(op, OpOverload) and op._name in OPDEFS:
-        return OPDEFS[op._name]
-    elif name.partition(".")[0] in _BUILT_IN:
-        return name
-    raise Uncacheable(f"the definition of {name} cannot be read")

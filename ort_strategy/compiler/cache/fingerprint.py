@@ -4,7 +4,6 @@ A pickle names a function. This follows its code, and whatever that code refers 
 """
 
 import builtins
-import contextlib
 import dis
 import enum
 import functools
@@ -17,7 +16,9 @@ from typing import Any
 import sympy
 import torch
 
-from ort_strategy.compiler.cache.description import Uncacheable, is_operator, operator_definition
+from ort_strategy.closures import enclosed_by
+from ort_strategy.compiler.cache.operators import is_operator, operator_definition
+from ort_strategy.errors import Uncacheable
 from ort_strategy.torch_compat.guard_facts import LITERALS
 
 # These are known by their version, which the key holds.
@@ -152,10 +153,7 @@ def _function_parts(function: types.FunctionType) -> Any:
         raise Uncacheable(f"{code.co_qualname} may read a file with {reader.pop()}")
     if _is_trusted(home) and _is_known_by_name(function):
         return function.__module__, function.__qualname__
-    enclosed = {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            enclosed[name] = cell.cell_contents
+    enclosed = enclosed_by(function)
     defaults = function.__defaults__, function.__kwdefaults__
     if _is_trusted(home):
         return home, code.co_qualname, code.co_firstlineno, defaults, enclosed

@@ -17,8 +17,9 @@ from typing import Any
 
 from torch import nn
 
-from ort_strategy.compiler.cache.description import is_operator
+from ort_strategy.closures import enclosed_by
 from ort_strategy.compiler.cache.fingerprint import CLASS_BOOKKEEPING, fingerprint
+from ort_strategy.compiler.cache.operators import is_operator
 from ort_strategy.torch_compat.guard_facts import LITERALS, Same, surroundings
 
 _DEEPEST_CONSTANT, _LONGEST_CONSTANT = 4, 64
@@ -63,7 +64,7 @@ class Identities:
             return self._code(item)
         if kind is types.FunctionType:
             defaults = item.__defaults__, item.__kwdefaults__, surroundings(item)
-            enclosed = [self._member(cell.cell_contents) for cell in item.__closure__ or () if _is_filled(cell)]
+            enclosed = [(name, self._member(x)) for name, x in enclosed_by(item).items()]
             return self._code(item.__code__), _release(item.__module__), self._member(defaults), enclosed
         if kind in (staticmethod, classmethod, property, functools.cached_property):
             return self._member(item)
@@ -128,14 +129,6 @@ def _digest(code: types.CodeType, file: str) -> tuple[str, list[types.CodeType]]
 def _has_registry(base: type) -> bool:
     """Whether any class has been made a virtual subclass of it."""
     return bool(abc._get_dump(base)[0])  # type: ignore[attr-defined]
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
 
 
 def _release(module: object) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from ort_strategy.compiler.cache import description
 from ort_strategy.compiler.cache.assumptions import Assumptions
 from ort_strategy.compiler.cache.fingerprint import fingerprint
 from ort_strategy.ops.backend import Backend
-from ort_strategy.ops.registry import user_gradients, user_symbolics
+from ort_strategy.ops.registrations import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.runtime.native import LIBRARY_SUFFIX
 from ort_strategy.runtime.ort import onnxruntime

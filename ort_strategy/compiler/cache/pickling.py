@@ -1,6 +1,5 @@
 """Pickles plans, graphs and guards, which name torch's operators and hold code."""
 
-import functools
 import importlib
 import io
 import pickle
@@ -12,8 +11,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import fx
 
-from ort_strategy.compiler.cache.description import Uncacheable, is_operator, operator_name
-from ort_strategy.torch_compat.private import Source, get_code_keys
+from ort_strategy.compiler.cache.operators import is_operator, operator_at, operator_name
+from ort_strategy.errors import Uncacheable
+from ort_strategy.torch_compat.private import CHECKPOINT_CONTEXT, Source, get_code_keys
 from ort_strategy.torch_compat.sources import constructor_arguments
 
 T = TypeVar("T")
@@ -62,11 +62,7 @@ class _Pickler(pickle.Pickler):
                 return _graph_module, _parts(item)
             case torch.nn.Module() | torch.Tensor() if type(item) is not torch.Tensor:
                 raise Uncacheable(f"it holds a {type(item).__name__}")
-        return (_operator, (operator_name(item),)) if is_operator(item) else NotImplemented
-
-
-def _operator(name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), torch.ops)
+        return (operator_at, (operator_name(item),)) if is_operator(item) else NotImplemented
 
 
 def _frame_summary(file: str, line: int, name: str) -> FrameSummary:
@@ -86,7 +82,7 @@ def _parts(module: fx.GraphModule) -> tuple[Any, ...]:
     positions: dict[fx.Node, Any] = {node: _Position(i) for i, node in enumerate(module.graph.nodes)}
     nodes = [(x.op, x.target, *fx.map_arg((x.args, x.kwargs), positions.__getitem__)) for x in positions]
     held = {name: getattr(module, str(name)) for op, name, *_ in nodes if op in ("get_attr", "call_module")}
-    return nodes, held, {key: x for key, x in module.meta.items() if key == "_checkpoint_context_fn"}
+    return nodes, held, {key: x for key, x in module.meta.items() if key == CHECKPOINT_CONTEXT}
 
 
 def _graph_module(described: list[Any], held: dict[str, Any], meta: dict[str, Any]) -> fx.GraphModule:

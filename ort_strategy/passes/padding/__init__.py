@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 
 from ort_strategy.ir import Graph, Node, Value, same_shape, values_in
-from ort_strategy.ops.cross_entropy import CROSS_ENTROPY
+from ort_strategy.ops.cross_entropy import CROSS_ENTROPY, PROJECTED_CROSS_ENTROPY
+from ort_strategy.ops.families import MATRIX_PRODUCTS
 from ort_strategy.ops.fused_attention import ATTENTION
 from ort_strategy.passes.padding import masks
 from ort_strategy.passes.padding.operators import RESHAPES, before_broadcast, is_positive, keeps_finite, name_of
@@ -20,7 +21,6 @@ from ort_strategy.passes.padding.softmax import SOFTMAXES, HiddenKeys, hidden_ke
 
 aten = torch.ops.aten
 
-_PRODUCTS = {aten.mm.default, aten.addmm.default}
 _ALONG_ONE_DIMENSION = {"slice": 1, "split": 2, "split_with_sizes": 2, "cat": 1}
 """With the position of that dimension among the arguments."""
 
@@ -30,7 +30,7 @@ Needs = Iterator[tuple[Value, Positions]]
 def needed_rows(graph: Graph, results: int) -> dict[Node, Positions]:
     """For the products that are not needed whole. The outputs from `results` on are only saved for backward."""
     analysis = _Analysis(graph, graph.outputs[:results])
-    products = (node for node in graph.nodes if node.op in _PRODUCTS)
+    products = (node for node in graph.nodes if node.op in MATRIX_PRODUCTS)
     rows = {x: carried(analysis.need[x.output], x.output.type.shape, x.output.type.shape[:1], {0: 0}) for x in products}
     return {node: positions for node, positions in rows.items() if positions not in (NOWHERE, EVERYWHERE)}
 
@@ -39,7 +39,7 @@ class _Analysis:
     def __init__(self, graph: Graph, results: list[Value]) -> None:
         self.need: defaultdict[Value, Positions] = defaultdict(tuple, dict.fromkeys(values_in(results), EVERYWHERE))
         # A mask must be ready before the products, and not change what is drawn or checked when.
-        waiting = (node.outputs for node in graph.nodes if node.op in _PRODUCTS or node.ordered)
+        waiting = (node.outputs for node in graph.nodes if node.op in MATRIX_PRODUCTS or node.ordered)
         self._late = graph.downstream(values_in(list(waiting)))
         self._trainable = graph.downstream(x for x in values_in(graph.inputs) if x.type.dtype.is_floating_point)
         for node in reversed(graph.nodes):
@@ -80,7 +80,7 @@ class _Analysis:
             yield self._along(node, x, _same(kept) if node.args[2] else dict(enumerate(kept)))
         elif name == "native_layer_norm" and is_positive(node.args[4]):
             yield self._along(node, x, _same(range(rank - len(node.args[1]))))
-        elif node.op in _PRODUCTS:
+        elif node.op in MATRIX_PRODUCTS:
             yield self._along(node, node.args[-2], {0: 0})
         elif node.op is aten.bmm.default:
             yield from self._batched_product(node, *node.args)
@@ -92,7 +92,7 @@ class _Analysis:
             yield self._gathered(node, x, node.args[1] % max(rank, 1), node.args[2])
         elif node.op is ATTENTION:
             yield from self._attention(node, *node.args[:4])
-        elif node.op is CROSS_ENTROPY or name == "projected_cross_entropy":
+        elif node.op in (CROSS_ENTROPY, PROJECTED_CROSS_ENTROPY):
             yield self._labelled(x, node.args[1 if node.op is CROSS_ENTROPY else 3], node.kwargs["ignore_index"])
         elif name == "nll_loss_forward" and len(x.type.shape) == 2:
             yield self._labelled(x, node.args[1], node.args[4])

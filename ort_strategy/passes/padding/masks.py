@@ -4,6 +4,7 @@ import torch
 
 from ort_strategy.ir import Size
 from ort_strategy.ops import Builder, Tensor
+from ort_strategy.ops.creation import iota
 
 # No finite score makes up for this much, so the key's weight is exactly zero.
 HIDING = -1e30
@@ -59,6 +60,5 @@ def indexed(g: Builder, height: Size, width: Size, rows: Tensor, columns: Tensor
 
 
 def _is_at(g: Builder, length: Size, index: Tensor) -> Tensor:
-    start, limit, step = (g.scalar(number, torch.int64) for number in (0, length, 1))
-    positions, index = g.op("Range", start, limit, step, shape=[length]), index.to(torch.int64)
-    return positions.eq(index) | positions.eq(index + limit)
+    positions, index = iota(g, length), index.to(torch.int64)
+    return positions.eq(index) | positions.eq(index + length)

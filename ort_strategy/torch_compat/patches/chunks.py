@@ -1,9 +1,9 @@
 """Code that works through a tensor in chunks, as losses over a large vocabulary do."""
 
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
-from ort_strategy.torch_compat.names import Patch, optional
+from ort_strategy.torch_compat.names import Patch, around, optional
 
 
 @optional
@@ -11,9 +11,7 @@ def chunk_loops_of_any_length() -> Patch:
     """`range(0, length, chunk)` would fix the length. Its items depend only on how many there are."""
     from torch._dynamo.variables import BuiltinVariable, ConstantVariable, SymNodeVariable
 
-    original = BuiltinVariable.call_function
-
-    def call(builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call(original: Callable[..., Any], builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> Any:
         if builtin.fn is range and len(args) == 3 and isinstance(args[1].realize(), SymNodeVariable):
             start, step = (x.as_python_constant() if x.is_python_constant() else None for x in args[::2])
             if type(start) is int and type(step) is int and step > 1 and args[1].python_type() is int:
@@ -21,7 +19,7 @@ def chunk_loops_of_any_length() -> Patch:
                 args = [args[0], ConstantVariable.create(start + count * step), args[2]]
         return original(builtin, tx, args, kwargs)
 
-    return patch.object(BuiltinVariable, "call_function", call)
+    return around(BuiltinVariable, "call_function", call)
 
 
 @optional
@@ -30,12 +28,12 @@ def results_written_to_slices() -> Patch:
     from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable
     from torch._prims_common import is_contiguous_or_false
 
-    original = TorchInGraphFunctionVariable.call_function
-
     def traced(variable: Any) -> Any:
         return variable.as_proxy().node.meta["example_value"] if isinstance(variable, TensorVariable) else None
 
-    def call(function: TorchInGraphFunctionVariable, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call(
+        original: Callable[..., Any], function: TorchInGraphFunctionVariable, tx: Any, args: Any, kwargs: Any
+    ) -> Any:
         target = traced(kwargs["out"].realize()) if "out" in kwargs else None
         if target is not None and not is_contiguous_or_false(target):
             result = original(function, tx, args, {name: x for name, x in kwargs.items() if name != "out"})
@@ -50,4 +48,4 @@ def results_written_to_slices() -> Patch:
                 return kwargs["out"]
         return original(function, tx, args, kwargs)
 
-    return patch.object(TorchInGraphFunctionVariable, "call_function", call)
+    return around(TorchInGraphFunctionVariable, "call_function", call)

@@ -15,25 +15,24 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import Patch, around, first_of, optional
-from ort_strategy.torch_compat.private import OutputGraph
+from ort_strategy.torch_compat.private import IS_BEFORE_2_13, OutputGraph
 
 
-@contextlib.contextmanager
-def tuples_keep_their_items() -> Iterator[None]:
+def tuples_keep_their_items() -> Patch:
     """Dynamo builds a subclass of tuple again from the iterator that it was made from, which tracing has used up.
 
     `PackedSequence._replace` would give an empty tuple.
     """
-    original = UserDefinedTupleVariable.__init__
 
-    def remember_items(self: UserDefinedTupleVariable, *args: Any, **kwargs: Any) -> None:
+    def remember_items(
+        original: Callable[..., None], self: UserDefinedTupleVariable, *args: Any, **kwargs: Any
+    ) -> None:
         original(self, *args, **kwargs)
         if self.init_args and type(self) is UserDefinedTupleVariable:
             # Its items are in one of these, from 2.12 and before. The newest releases make it a tuple's variable.
             self.init_args = [TupleVariable(list(first_of(self, "_base_vt", "_tuple_vt", default=self).items))]
 
-    with patch.object(UserDefinedTupleVariable, "__init__", remember_items):
-        yield
+    return around(UserDefinedTupleVariable, "__init__", remember_items)
 
 
 @optional
@@ -162,7 +161,7 @@ def exceptions_keep_their_arguments() -> Iterator[None]:
         return TupleVariable(list(error.args)) if name == "args" else original(error, tx, name)
 
     with contextlib.ExitStack() as stack:
-        if torch.__version__ < "2.13.0.dev0":
+        if IS_BEFORE_2_13:
             stack.enter_context(around(ConstDictVariable, "getitem_const_raise_exception_if_absent", look_up))
             stack.enter_context(around(ExceptionVariable, "var_getattr", get))
         yield

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch._dynamo.output_graph import SubgraphTracer
 
-from ort_strategy.torch_compat.dynamo import break_graph, is_installed
+from ort_strategy.source_files import is_installed
+from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import Patch, around
 
 _NAMING = {"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_ATTR", "BUILD_TUPLE"}

@@ -14,7 +14,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ort_strategy.torch_compat.dynamo import break_graph, is_installed
+from ort_strategy.source_files import is_installed
+from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import around
 
 _SCALARS = (variables.ConstantVariable, variables.SymNodeVariable)

@@ -16,7 +16,7 @@ from ort_strategy.aot import tracing
 from ort_strategy.compiler import pipeline
 from ort_strategy.compiler.cache import key
 from ort_strategy.diagnostics.statistics import PROCESS
-from ort_strategy.ops import registry
+from ort_strategy.ops import registrations
 
 aten = torch.ops.aten
 
@@ -48,8 +48,8 @@ def forbid_compiling(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _own_registrations(monkeypatch):
-    monkeypatch.setattr(registry, "_symbolics", {})
-    monkeypatch.setattr(registry, "_gradients", {})
+    monkeypatch.setattr(registrations, "_symbolics", {})
+    monkeypatch.setattr(registrations, "_gradients", {})
 
 
 SLOPE = 2

@@ -8,8 +8,8 @@ import numpy
 import pytest
 import torch
 
-from ort_strategy.compiler.cache.description import Uncacheable
 from ort_strategy.compiler.cache.fingerprint import fingerprint
+from ort_strategy.errors import Uncacheable
 
 SOURCES = {
     "body": "def f(x): return x * {}",

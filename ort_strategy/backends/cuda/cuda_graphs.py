@@ -37,7 +37,7 @@ def can_replay(nodes: Sequence[Node], device: torch.device) -> bool:
     return True
 
 
-class Replay:
+class GraphedSession:
     """A session that has a recording for each of its first few shapes."""
 
     def __init__(self, session: SessionCall) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ort_strategy
+from ort_strategy.cli.measurement import Measurement
+from ort_strategy.cli.trainer_timing import clock, concluded, options_of
 from ort_strategy.diagnostics.statistics import PROCESS
-from ort_strategy.integrations.timing import Measurement, clock, options_of
 
 
 class LoopTimer:
@@ -49,8 +50,7 @@ class LoopTimer:
     def end(self) -> None:
         """For a script with fewer steps than were asked for."""
         if self._measurement.steps:
-            self._measurement.conclude()
-            self._finish(self._measurement)
+            self._finish(concluded(self._measurement))
 
     def _begin(self) -> None:
         if self._start is None:
@@ -61,10 +61,7 @@ class LoopTimer:
         self._optimizer = self._optimizer or optimizer
         if optimizer is not self._optimizer or self._start is None:
             return
-        steps = self._measurement.steps
-        steps.append(clock() - self._start)
-        if len(PROCESS.exports) > self._exports:
-            self._measurement.exporting_steps.append(len(steps) - 1)
-        if len(steps) == self._steps:
+        self._measurement.add_step(clock() - self._start, len(PROCESS.exports) > self._exports)
+        if len(self._measurement.steps) == self._steps:
             self.end()
         self._exports, self._start = len(PROCESS.exports), clock()

@@ -1,7 +1,7 @@
 """Turns every `Trainer` of a process into one that times a few steps and writes nothing the user would keep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
@@ -12,23 +12,12 @@ from typing import Any
 import torch
 
 import ort_strategy
+from ort_strategy.cli.measurement import Measurement
 from ort_strategy.diagnostics.statistics import PROCESS
 
 
-@dataclass
-class Measurement:
-    """What one run of a script measured."""
-
-    steps: list[float] = field(default_factory=list)
-    """Seconds of each training step."""
-    exporting_steps: list[int] = field(default_factory=list)
-    other_seconds: float = 0.0
-    """Creating the Trainer, and validation steps: the other places where ORT has a start-up cost."""
-    ort_calls: int = 0
-    report: str = ""
-
-    def conclude(self) -> None:
-        self.ort_calls, self.report = PROCESS.ort_calls, str(ort_strategy.report())
+def concluded(measurement: Measurement) -> Measurement:
+    return replace(measurement, ort_calls=PROCESS.ort_calls, report=str(ort_strategy.report()))
 
 
 def clock() -> float:
@@ -114,13 +103,9 @@ class _Stopwatch:
         self.measurement.other_seconds += clock() - self._start
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        steps = self.measurement.steps
-        steps.append(clock() - self._start)
-        if len(PROCESS.exports) > self._exports:
-            self.measurement.exporting_steps.append(len(steps) - 1)
-        if len(steps) == self._steps:
+        self.measurement.add_step(clock() - self._start, len(PROCESS.exports) > self._exports)
+        if len(self.measurement.steps) == self._steps:
             self.on_train_end(trainer, module)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self.measurement.conclude()
-        self._finish(self.measurement)
+        self._finish(concluded(self.measurement))

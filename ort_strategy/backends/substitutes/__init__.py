@@ -1,0 +1,1 @@
+"""What several back ends trace in place of an operator."""
