@@ -10,7 +10,7 @@ import ort_strategy
 from ort_strategy import ORTModule, callbacks
 from ort_strategy.dynamo import exporting
 from ort_strategy.torch_compat.check import check_private_api, private_names
-from ort_strategy.torch_compat.patches import fixes, speedups
+from ort_strategy.torch_compat.patches import older_releases, speedups
 
 
 def test_only_torch_compat_has_private_names():
@@ -40,7 +40,7 @@ def test_a_private_name_that_torch_has_moved_is_named(monkeypatch, name):
         ("torch._dynamo.guards.profile_guard_manager", speedups.quick_tracing),
         ("torch.fx.experimental.sym_node.SymNode.sym_min", speedups.quick_tracing),
         ("torch._dynamo.bytecode_transformation.create_call_function", speedups.sizes_read_directly),
-        ("torch._dynamo.utils._get_dynamo_config_for_logging", fixes.functions_allowed_in_config),
+        ("torch._dynamo.utils._get_dynamo_config_for_logging", older_releases.functions_allowed_in_config),
     ],
 )
 def test_a_name_that_only_an_optional_patch_needs_may_be_missing(monkeypatch, name, patch):

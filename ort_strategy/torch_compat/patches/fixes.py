@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import Patch, around, first_of, optional
-from ort_strategy.torch_compat.private import IS_BEFORE_2_13, OutputGraph
+from ort_strategy.torch_compat.private import OutputGraph
 
 
 def tuples_keep_their_items() -> Patch:
@@ -33,20 +33,6 @@ def tuples_keep_their_items() -> Patch:
             self.init_args = [TupleVariable(list(first_of(self, "_base_vt", "_tuple_vt", default=self).items))]
 
     return around(UserDefinedTupleVariable, "__init__", remember_items)
-
-
-@optional
-def functions_allowed_in_config() -> Patch:
-    """Before 2.12, Dynamo fails to write its settings to a log if `ignore_logging_functions` holds any."""
-    from torch._dynamo.utils import _get_dynamo_config_for_logging
-
-    def as_json_or_none() -> str | None:
-        try:
-            return _get_dynamo_config_for_logging()
-        except TypeError:
-            return None
-
-    return patch("torch._dynamo.utils._get_dynamo_config_for_logging", as_json_or_none)
 
 
 @optional
@@ -144,24 +130,3 @@ def scripts_isinstance_traced() -> Patch:
         return original(function, tx, args, kwargs)
 
     return around(SkipFunctionVariable, "call_function", call)
-
-
-@optional
-@contextlib.contextmanager
-def exceptions_keep_their_arguments() -> Iterator[None]:
-    """Before 2.13, `args` is a list, and that of a `KeyError` has a message of Dynamo's in place of the key."""
-    from torch._dynamo.exc import raise_observed_exception
-    from torch._dynamo.variables import ConstDictVariable
-    from torch._dynamo.variables.misc import ExceptionVariable
-
-    def look_up(original: Callable[..., Any], table: Any, tx: Any, key: Any) -> Any:
-        return original(table, tx, key) if key in table else raise_observed_exception(KeyError, tx, args=[key])
-
-    def get(original: Callable[..., Any], error: Any, tx: Any, name: str) -> Any:
-        return TupleVariable(list(error.args)) if name == "args" else original(error, tx, name)
-
-    with contextlib.ExitStack() as stack:
-        if IS_BEFORE_2_13:
-            stack.enter_context(around(ConstDictVariable, "getitem_const_raise_exception_if_absent", look_up))
-            stack.enter_context(around(ExceptionVariable, "var_getattr", get))
-        yield
