@@ -1,6 +1,7 @@
 """Faults of tracing that later releases of torch have mended."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -10,6 +11,7 @@ from torch._dynamo.variables import TupleVariable
 from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import Patch, around, optional
 from ort_strategy.torch_compat.private import IS_BEFORE_2_13
+from ort_strategy.torch_compat.sources import MISSING
 
 
 @optional
@@ -54,16 +56,18 @@ def exceptions_keep_their_arguments() -> Iterator[None]:
 
 @_before_2_13
 @optional
-def classes_change_in_python() -> Patch:
-    """After `type(x).count += 1`, the next `type(x).count` would be the old value."""
-    from torch._dynamo.variables import BuiltinVariable, UserDefinedClassVariable
+def numbers_on_classes_guarded() -> Patch:
+    """Dynamo would take `type(x).count` for a constant."""
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import ConstantVariable, UserDefinedClassVariable, VariableTracker
 
-    def call(original: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if builtin.fn in (setattr, delattr) and args and isinstance(args[0].realize(), UserDefinedClassVariable):
-            break_graph("An attribute of a class is changed")
-        return original(builtin, tx, args, kwargs)
+    def get(original: Callable[..., Any], variable: Any, tx: Any, name: str) -> Any:
+        value = inspect.getattr_static(variable.value, name, MISSING)
+        if variable.source and not name.startswith("__") and ConstantVariable.is_literal(value):
+            return VariableTracker.build(tx, value, AttrSource(variable.source, name))
+        return original(variable, tx, name)
 
-    return around(BuiltinVariable, "call_function", call)
+    return around(UserDefinedClassVariable, "var_getattr", get)
 
 
 @_before_2_13

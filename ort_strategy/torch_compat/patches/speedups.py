@@ -1,6 +1,7 @@
 """Spares Dynamo the work that changes nothing in a graph. All of it is undone when the conversion ends."""
 
 import contextlib
+import math
 import os
 import threading
 import traceback
@@ -133,11 +134,13 @@ def _contiguous_views_at_once() -> Patch:
     from torch._subclasses import FakeTensor
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    def is_packed(x: Any) -> bool:
-        return is_contiguous_or_false(x) and expression_of(x.stride(-1)) == 1
+    def is_plain(x: Any, shape: Any) -> bool:
+        """Where the two counts are written differently, torch's way finds out what the symbols must be."""
+        has_same_count = math.prod(map(expression_of, shape)) == math.prod(map(expression_of, x.shape))
+        return has_same_count and is_contiguous_or_false(x) and expression_of(x.stride(-1)) == 1
 
     def reshape(original: Callable[..., Any], x: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(x) is FakeTensor and get_proxy_mode() is None and is_packed(x):
+        if type(x) is FakeTensor and get_proxy_mode() is None and is_plain(x, shape):
             return x.as_strided(shape, make_contiguous_strides_for(shape))
         return original(x, shape, *args, **kwargs)
 
