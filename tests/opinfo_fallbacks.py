@@ -78,7 +78,7 @@ ON_PURPOSE = _names(
             _local_scalar_dense _unique _unique2 bincount index masked_select nonzero repeat_interleave select slice
             unique_consecutive unique_dim""",
         "the number of elements it touches depends on a mask": "index_put",
-        "the size of its result depends on the data": "repeat_interleave",
+        "the size of its result depends on the data": "nonzero repeat_interleave",
         "torch does in one kernel": """
             _cdist_backward _cdist_forward _embedding_bag _embedding_bag_backward
             _embedding_bag_per_sample_weights_backward _pdist_backward _pdist_forward grid_sampler_2d
@@ -121,5 +121,7 @@ def is_listed(fallback, kind):
     if reason.startswith("ONNX Runtime has no torch.complex"):
         return True
     if IS_OLDER_ORT and kind in _NOT_IN_FLOAT32 and reason.startswith(tuple(IN_SOME_DTYPES)):
+        return True
+    if IS_OLDER_ORT and reason == "ONNX Runtime has no kernel for expand on torch.bfloat16":
         return True
     return any(reason.startswith(start) and (kind, name) == (where, op) for start, where, op in LIMITS)

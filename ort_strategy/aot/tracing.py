@@ -19,7 +19,7 @@ from ort_strategy.ir import Graph, Signature
 from ort_strategy.runtime.autocast import autocast_restored_on_error
 from ort_strategy.runtime.sizes import readings
 from ort_strategy.torch_compat.operators import overriding
-from ort_strategy.torch_compat.patches.operators import MISSING_CHECKS, linalg_errors_kept
+from ort_strategy.torch_compat.patches.operators import MENDED_OPERATORS, linalg_errors_kept
 from ort_strategy.torch_compat.patches.speedups import quick_tracing
 from ort_strategy.torch_compat.private import (
     AOTConfig,
@@ -119,7 +119,7 @@ def trace(
         # Eager runs backward outside the autocast region.
         stack.enter_context(functorch_config.patch(backward_pass_autocast="off"))
         stack.enter_context(compiled_autograd._disable())
-        stack.enter_context(overriding({**MISSING_CHECKS, **overrides}))
+        stack.enter_context(overriding({**MENDED_OPERATORS, **overrides}))
         stack.enter_context(linalg_errors_kept())
         stack.callback(_tracing.reset, _tracing.set(True))
         try:

@@ -2,6 +2,7 @@
 
 import torch
 
+from ort_strategy.ir import HALF_DTYPES
 from ort_strategy.ops.arithmetic import promoting
 from ort_strategy.ops.builder import Builder, broadcast_shapes
 from ort_strategy.ops.checks import failing_if
@@ -80,5 +81,12 @@ def floor_divide(g: Builder, x: Tensor, y: Tensor) -> Tensor:
 @promoting(aten.div.Tensor_mode, aten.div.Scalar_mode, operands=2)
 def divide(g: Builder, x: Tensor, y: Tensor, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":
-        return trunc(g, x / y) if x.dtype.is_floating_point else _integer_quotient(g, x, y)
+        return trunc(g, _as_eager_rounds(g, x / y, y)) if x.dtype.is_floating_point else _integer_quotient(g, x, y)
     return floor_divide(g, x, y) if rounding_mode == "floor" else x / y
+
+
+def _as_eager_rounds(g: Builder, quotient: Tensor, divisor: Tensor) -> Tensor:
+    """A quotient of halves is a half before it is truncated, unless the divisor is a scalar."""
+    dtypes = {dtype for x, dtype in g.traced_dtypes.items() if x.rank and dtype.is_floating_point}
+    is_half = len(dtypes) == 1 and dtypes.issubset(HALF_DTYPES)
+    return quotient.to(*dtypes).to(quotient.dtype) if is_half and divisor.count() != 1 else quotient

@@ -63,3 +63,13 @@ def test_only_the_operators_that_lack_a_dtype_fall_back(function, dtype, falls_b
     assert_same(outcome(compiled, inputs), outcome(function, inputs))
     assert {fallback.op for fallback in compiled.fallbacks} == falls_back
     assert compiled.export.ort_nodes == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_quotient_of_halves_is_rounded_before_it_is_truncated(dtype):
+    def divide(x, y):
+        return torch.div(x, y, rounding_mode="trunc"), torch.div(x, 0.3, rounding_mode="trunc")
+
+    x, y = torch.randn(2, 5000).to(dtype)
+    assert not torch.equal(divide(x, y)[0], (x.float() / y.float()).trunc().to(dtype))
+    assert_same(on_ort(divide, x, y), outcome(divide, [x, y]), tolerance=0)

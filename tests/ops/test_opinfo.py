@@ -10,6 +10,8 @@ from opinfo_kit import OPERATORS, VARIANTS, check, samples
 
 from ort_strategy.ops import symbolic_for
 
+IS_OLDEST = torch.__version__ < "2.12"
+
 EXPECTED_FAILURES = {
     "a weight that is not finite also meets the zeros of padding, so NaN spreads further than in eager": [
         f"nn.functional.conv{kind}{rank}d-nonfinite" for kind in ("", "_transpose") for rank in (1, 2, 3)
@@ -31,9 +33,9 @@ EXPECTED_FAILURES = {
         "nn.functional.interpolate.bilinear-uint8",
         "nn.functional.upsample_bilinear-uint8",
     ],
-    "eager overflows in float16, where computing in float32 gives float64's value": [
-        "nn.functional.soft_margin_loss-float16"
-    ],
+    "eager overflows in float16, where computing in float32 gives float64's value": (
+        [] if IS_OLDEST else ["nn.functional.soft_margin_loss-float16"]
+    ),
     "eager itself refuses these strides": [
         "view_as_complex-strided",
         "as_strided_scatter-strided",
@@ -47,6 +49,17 @@ EXPECTED_FAILURES = {
     ],
 }
 """For each cause, the cases that it explains."""
+
+if IS_OLDEST:
+    EXPECTED_FAILURES["AOTAutograd cannot trace it, so the graph runs in torch with a warning"] = [
+        *(
+            f"{nan}quantile-{kind}"
+            for nan in ("", "nan")
+            for kind in ("float32", "float64", "stock", "strided", "symbolic")
+        ),
+        "nanquantile-nonfinite",
+        "trace-symbolic",
+    ]
 
 CASES = [f"{name}-{kind}" for kind, variant in VARIANTS.items() for name, op in OPERATORS.items() if variant.suits(op)]
 BY_DEFAULT = set(random.Random(0).sample(CASES, 160))

@@ -11,6 +11,7 @@ from torch._higher_order_ops.effects import _EffectType, _get_effect, _register_
 
 from ort_strategy.torch_compat.names import Patch, around
 from ort_strategy.torch_compat.operators import has_tag, may_raise
+from ort_strategy.torch_compat.private import IS_BEFORE_2_13
 
 aten = torch.ops.aten
 
@@ -42,8 +43,16 @@ def _checked_one_hot(original: Callable[..., torch.Tensor], classes: torch.Tenso
     return original(classes, count)
 
 
-MISSING_CHECKS = {} if hasattr(decompositions, "one_hot") else {aten.one_hot.default: _checked_one_hot}
-"""Overrides for tracing. Before 2.12, a class that is out of range would give a row of zeros."""
+def _unique_of_unknown_length(_: object, x: torch.Tensor, sorted: bool = True, return_inverse: bool = False) -> Any:
+    return aten._unique2(x, sorted, return_inverse)[:2]
+
+
+MENDED_OPERATORS: dict[Any, Callable[..., Any]] = {}
+"""Overrides for tracing."""
+if not hasattr(decompositions, "one_hot"):  # Before 2.12, a class that is out of range would give a row of zeros.
+    MENDED_OPERATORS[aten.one_hot.default] = _checked_one_hot
+if IS_BEFORE_2_13:  # Tracing would run it on zeros, and take the length for 1. The gradient of `index_fill` calls it.
+    MENDED_OPERATORS[aten._unique.default] = _unique_of_unknown_length
 
 
 def mend_logsumexp_dtype(graph: fx.Graph) -> None:
