@@ -21,7 +21,7 @@ WITHOUT_A_SYMBOLIC = _names(
             _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd cholesky cholesky_inverse
             cholesky_solve geqrf linalg_cholesky_ex linalg_eig linalg_householder_product linalg_ldl_factor_ex
             linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
-            linalg_solve_triangular lu_unpack ormqr triangular_solve""",
+            linalg_matrix_sqrth linalg_polar linalg_solve_triangular lu_unpack ormqr triangular_solve""",
         "ONNX has no such special function": """
             digamma erfc erfinv i0 igamma igammac lgamma polygamma special_airy_ai special_bessel_j0 special_bessel_j1
             special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u

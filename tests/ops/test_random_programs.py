@@ -19,8 +19,8 @@ def written_in_place(x, y, n):
 
 
 def positions(x, dim):
-    """Indices into `dim` that depend on the data and repeat."""
-    return (x.detach() > 0).long().cumsum(dim) % x.shape[dim]
+    """Indices into `dim` that depend on the data and repeat. Where terms cancel, rounding would decide `x > 0`."""
+    return (x.detach() > 0.1).long().cumsum(dim) % x.shape[dim]
 
 
 # Each takes two earlier values and a small number. A step that eager refuses is left out of the program.
@@ -62,7 +62,7 @@ STEPS = {
     "roll": lambda x, y, n: x.roll(n, n % x.dim()).flip(0),
     "triangle": lambda x, y, n: x.tril(n - 2),
     "gather": lambda x, y, n: x.gather(n % x.dim(), positions(x, n % x.dim())),
-    "scatter": lambda x, y, n: x.scatter_add(n % x.dim(), positions(x, n % x.dim()), y),
+    "scatter": lambda x, y, n: x.scatter_add(n % x.dim(), positions(x, n % x.dim()), y.expand_as(x)),
     "index": lambda x, y, n: x[:, positions(x, 1).flatten()[:3]],
     "in place": written_in_place,
     "detach": lambda x, y, n: x * y.detach(),

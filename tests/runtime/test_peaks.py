@@ -25,9 +25,15 @@ print(worker.added_bytes() if {contender} == EAGER or ort_strategy.report().ort_
 """
 
 
+def run_script(script, *arguments, **keywords):
+    """Its last line. The checkout comes last on its path, where it hides no installed kernels."""
+    prelude = f"import sys; sys.path.append({str(TESTS.parent)!r})"
+    return run_python("-P", "-c", prelude + script, *arguments, **keywords).splitlines()[-1]
+
+
 def peak(case, **options):
     contender = f"Contender('ORT', {options})" if options else "EAGER"
-    return int(run_python("-c", SCRIPT.format(case=case, contender=contender), cwd=TESTS.parent).splitlines()[-1])
+    return int(run_script(SCRIPT.format(case=case, contender=contender)))
 
 
 def test_a_large_vocabulary_needs_far_less_than_in_eager():
@@ -68,7 +74,7 @@ print(next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if 
 
 def test_a_job_fits_under_the_cap_that_eager_needs_and_says_so_if_it_does_not():
     def run(side, allowance, **keywords):
-        return run_python("-c", CAPPED, side, allowance, cwd=TESTS.parent, **keywords).splitlines()[-1]
+        return run_script(CAPPED, side, allowance, **keywords)
 
     needed = int(run("eager", 0))
     assert int(run("ort", needed)) <= needed
