@@ -28,7 +28,7 @@ print(worker.added_bytes() if {contender} == EAGER or ort_strategy.report().ort_
 def run_script(script, *arguments, **keywords):
     """Its last line. The checkout comes last on its path, where it hides no installed kernels."""
     prelude = f"import sys; sys.path.append({str(TESTS.parent)!r})"
-    return run_python("-P", "-c", prelude + script, *arguments, **keywords).splitlines()[-1]
+    return run_python("-P", "-c", prelude + script, *arguments, cwd=TESTS, **keywords).splitlines()[-1]
 
 
 def peak(case, **options):
