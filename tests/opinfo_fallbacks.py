@@ -122,6 +122,4 @@ def is_listed(fallback, kind):
         return True
     if IS_OLDER_ORT and kind in _NOT_IN_FLOAT32 and reason.startswith(tuple(IN_SOME_DTYPES)):
         return True
-    if IS_OLDER_ORT and reason == "ONNX Runtime has no kernel for expand on torch.bfloat16":
-        return True
     return any(reason.startswith(start) and (kind, name) == (where, op) for start, where, op in LIMITS)

@@ -1,6 +1,6 @@
 """The CPU with the package's native kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +30,7 @@ from ort_strategy.backends.cpu.symbolics import native, tuned
 from ort_strategy.backends.cpu.threads import KernelProvider
 from ort_strategy.backends.onnx import OnnxBackend
 from ort_strategy.backends.substitutes.cross_entropy import cross_entropy
-from ort_strategy.ir import Node, values_in
+from ort_strategy.ir import HALF_DTYPES, VIEWS, Node, values_in
 from ort_strategy.ops.backend import Passes, Substitute
 from ort_strategy.ops.onnx_types import ONNX_DTYPES
 from ort_strategy.passes.halves import save_halves
@@ -107,6 +107,11 @@ class CpuBackend(OnnxBackend):
         if not self._is_tuned:
             return _PORTABLE
         return _WITH_TORCHS_HALVES if self.bfloat16 is Bfloat16.TORCH else _TUNED
+
+    def check(self, node: Node, lowered: Sequence[Node], *, custom: bool) -> None:
+        """Only native kernels read a view of halves, and they do so in place. Stock operators lack some such views."""
+        asked = [x for x in lowered if not (x.op in VIEWS and x.output.type.dtype in HALF_DTYPES)]
+        super().check(node, asked, custom=custom)
 
     def calls_in_session(self, node: Node) -> bool:
         """The Aten kernel lends torch the session's memory, and copies the results into it."""
