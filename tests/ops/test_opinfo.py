@@ -39,7 +39,7 @@ EXPECTED_FAILURES = {
     "eager itself refuses these strides": [
         "view_as_complex-strided",
         "as_strided_scatter-strided",
-        *(["native_group_norm-strided"] if "2.13" <= torch.__version__ < "2.16" else []),
+        *(["native_group_norm-strided"] if "2.13" <= torch.__version__ < "2.14" else []),
     ],
     "a tensor with gaps is filled as a dense one, which draws other numbers": ["normal.in_place-strided"],
     "a result whose size depends on the data needs Dynamo to name that size": [

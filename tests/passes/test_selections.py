@@ -89,7 +89,7 @@ def copied_and_changed(x, weight):
         reshaped_in_place,
         pytest.param(
             dropped_without_gradients,
-            marks=pytest.mark.skipif(torch.__version__ >= "2.15", reason="Dynamo leaves out a dropout that is off"),
+            marks=pytest.mark.skipif(torch.__version__ >= "2.14", reason="Dynamo leaves out a dropout that is off"),
         ),
     ],
     ids=["strides", "feature", "two", "returned", "norm", "eager's draws", "in place", "copied", "reshaped", "no_grad"],
