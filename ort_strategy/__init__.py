@@ -48,7 +48,10 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    from ort_strategy.compiler.garbage import lasting_objects
+
+    with lasting_objects():
+        value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     # Pickles and tracebacks then name the public home, which survives moving a file.
     value.__module__ = __name__
     globals()[name] = value

@@ -32,6 +32,21 @@ def collections_postponed() -> Iterator[None]:
         release_free_pages()
 
 
+@contextlib.contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For a block, such as an import, whose objects will stay. They become old without ever being walked."""
+    if not gc.isenabled() or gc.get_freeze_count():  # The user has taken charge.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()
+        gc.enable()
+
+
 def release_free_pages() -> None:
     """glibc keeps them for its own later use, but sessions allocate elsewhere."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -3,36 +3,37 @@
 from collections.abc import Sequence
 from typing import Any
 
-import onnx
 import torch
-from onnx_ir import DataType
 
 from ort_strategy.ir import OnnxOp
 from ort_strategy.ir.operators import OPSET
 
 ONNX_DTYPES = {
-    torch.bool: DataType.BOOL,
-    torch.uint8: DataType.UINT8,
-    torch.int8: DataType.INT8,
-    torch.int16: DataType.INT16,
-    torch.int32: DataType.INT32,
-    torch.int64: DataType.INT64,
-    torch.float16: DataType.FLOAT16,
-    torch.bfloat16: DataType.BFLOAT16,
-    torch.float32: DataType.FLOAT,
-    torch.float64: DataType.DOUBLE,
+    torch.bool: 9,
+    torch.uint8: 2,
+    torch.int8: 3,
+    torch.int16: 5,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.float16: 10,
+    torch.bfloat16: 16,
+    torch.float32: 1,
+    torch.float64: 11,
 }
-_TORCH_DTYPES = {int(onnx_dtype): dtype for dtype, onnx_dtype in ONNX_DTYPES.items()}
+"""Their numbers in `onnx.TensorProto.DataType`."""
+_TORCH_DTYPES = {onnx_dtype: dtype for dtype, onnx_dtype in ONNX_DTYPES.items()}
 
 
 def onnx_attribute(value: Any) -> Any:
-    return int(ONNX_DTYPES[value]) if isinstance(value, torch.dtype) else value
+    return ONNX_DTYPES[value] if isinstance(value, torch.dtype) else value
 
 
 def infer_dtypes(
     op: OnnxOp, inputs: Sequence[torch.dtype | None], attributes: dict[str, Any], count: int
 ) -> list[torch.dtype | None]:
     """The dtypes of an operator's results, where ONNX can tell."""
+    import onnx
+
     if op.domain or not onnx.defs.has(op.name, OPSET):
         return [None] * count
     names = [f"input{position}" if dtype else "" for position, dtype in enumerate(inputs)]

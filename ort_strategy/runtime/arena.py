@@ -43,7 +43,8 @@ def shrink_arena() -> None:
     """Give back each region that holds no value. Only a run can ask for that."""
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    _trial_session().run(None, {"x": numpy.zeros(1, numpy.float32)}, options)
+    (x,) = _trial_session().get_inputs()
+    _trial_session().run(None, {x.name: numpy.zeros(x.shape, numpy.float32)}, options)
 
 
 def give_memory_back(weights: Iterable[torch.Tensor]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ort_strategy.errors import ORTWarning
 from ort_strategy.runtime import distributions
 
-__all__ = ["IS_TRAINING_BUILD", "bindings", "onnxruntime"]
+__all__ = ["IS_TRAINING_BUILD", "bindings", "get_example", "onnxruntime"]
 
 
 @contextlib.contextmanager
@@ -42,6 +42,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 with _naming_the_cure(), _without_old_front_end():
     import onnxruntime
     from onnxruntime.capi import _pybind_state as bindings
+    from onnxruntime.datasets import get_example
 
 IS_TRAINING_BUILD = hasattr(bindings, "TrainingAgent")
 """Whether this is `onnxruntime-training[-cpu]`, which has gradient kernels and ends at 1.19.2."""

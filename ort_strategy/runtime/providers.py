@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
-import onnx.parser
-
-from ort_strategy.ir.operators import IR_VERSION, OPSET
-from ort_strategy.runtime.ort import bindings, onnxruntime
+from ort_strategy.runtime.ort import bindings, get_example, onnxruntime
 
 CPU = "CPUExecutionProvider"
 
@@ -16,9 +14,18 @@ FATAL_ONLY = 4  # Failures reach the user as exceptions, so ONNX Runtime need no
 
 
 def trial_model() -> bytes:
-    """The smallest model that does any work."""
-    header = f'<ir_version: {IR_VERSION}, opset_import: ["": {OPSET}]>'
-    return onnx.parser.parse_model(header + "trial (float[1] x) => (float[1] y) { y = Neg(x) }").SerializeToString()
+    """A small one that comes with ONNX Runtime. It takes one float32 tensor."""
+    return Path(get_example("sigmoid.onnx")).read_bytes()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A serialised model, ready for a session that works on `threads` threads at a time."""
+
+    serialised: bytes
+    threads: int = 1
+    operators: frozenset[tuple[str, str]] = frozenset()
+    """Their domains and names, if the provider has to know."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +39,12 @@ class Provider:
         """Why it cannot run in this installation, with the cure."""
         return None
 
-    def configure(self, model: onnx.ModelProto, options: onnxruntime.SessionOptions, threads: int) -> None:
-        """Set up `model` and `options` for a session that works on `threads` threads at a time."""
-        options.intra_op_num_threads = threads
+    def prepare(self, model: bytes, threads: int) -> Prepared:
+        """Plans keep the result, so that loading one parses nothing."""
+        return Prepared(model, threads)
+
+    def configure(self, model: Prepared, options: onnxruntime.SessionOptions) -> None:
+        options.intra_op_num_threads = model.threads
         # Workers that go on spinning would take the cores from torch's.
         options.add_session_config_entry("session.force_spinning_stop", "1")
 

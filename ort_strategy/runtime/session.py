@@ -5,14 +5,13 @@ import os
 import weakref
 from collections.abc import Iterable, Sequence
 
-import onnx
 import torch
 
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.runtime.arena import USE_SHARED_ARENA, share_arena
 from ort_strategy.runtime.exchange import OrtValue, to_ort, to_torch
 from ort_strategy.runtime.ort import bindings, onnxruntime
-from ort_strategy.runtime.providers import FATAL_ONLY, Provider
+from ort_strategy.runtime.providers import FATAL_ONLY, Prepared, Provider
 
 _live: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
@@ -33,14 +32,13 @@ class AllocationError(RuntimeError):
 class Session:
     """Outputs come from ONNX Runtime's allocator, and return to it when torch lets go of them."""
 
-    def __init__(self, model: bytes, provider: Provider, threads: int) -> None:
+    def __init__(self, model: Prepared, provider: Provider) -> None:
         """Raises `UnsupportedError` if ONNX Runtime refuses the model."""
-        self.threads = threads
+        self.threads = model.threads
         flushing = _denormals_are_flushed()
         try:
-            parsed, options = onnx.ModelProto.FromString(model), _options()
-            provider.configure(parsed, options, threads)
-            self._session = bindings.InferenceSession(options, parsed.SerializeToString(), False, False)
+            provider.configure(model, options := _options())
+            self._session = bindings.InferenceSession(options, model.serialised, False, False)
             provider.initialise(self._session)
         except torch.OutOfMemoryError:
             raise

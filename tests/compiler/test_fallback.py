@@ -54,7 +54,7 @@ def test_random_operators_stay_in_torch_on_purpose_and_draw_as_in_eager():
 
 def test_a_graph_that_onnx_runtime_refuses_runs_in_torch(monkeypatch):
     def refuse(model, *settings):
-        if b"Gemm" in model or b"Product" in model:
+        if b"Gemm" in model.serialised or b"Product" in model.serialised:
             raise UnsupportedError("ONNX Runtime refuses it: out of order")
         return Session(model, *settings)
 

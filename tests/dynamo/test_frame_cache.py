@@ -215,7 +215,7 @@ def test_a_checkpointed_transformer_is_loaded(family, traces):
 
 
 SCRIPT = """
-    import torch
+    import sys, torch
     from capture_kit import Net, Pair
     from ort_strategy.compiler import pipeline
     from ort_strategy.dynamo.frames import FrameConverter
@@ -224,6 +224,7 @@ SCRIPT = """
     FrameConverter._trace = lambda *args: print("tracing") or trace(*args)
     pipeline.lower = lambda *args: print("lowering") or lower(*args)
     Pair(Net(lambda _, x: x.sin() * 2)).check()
+    print("has onnx" * ("onnx" in sys.modules))
 """
 
 
@@ -233,6 +234,7 @@ def test_processes_that_start_together_compile_once_between_them(tmp_path):
     with started(script, cwd=tmp_path) as first, started(script, cwd=tmp_path) as second:
         output = output_of(first) + output_of(second)
     assert (output.count("tracing"), output.count("lowering")) == (1, 2)
+    assert "has onnx" in output and "has onnx" not in run_python(script, cwd=tmp_path)
 
 
 TRANSFORMER = """

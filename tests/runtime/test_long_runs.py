@@ -16,6 +16,7 @@ from lightning_kit import Classifier, loader, trainer
 from torch import nn
 
 from ort_strategy import ORTModule, SkipCheck, report
+from ort_strategy.compiler.garbage import lasting_objects
 from ort_strategy.runtime import session
 
 STATM = Path("/proc/self/statm")
@@ -200,3 +201,19 @@ def test_an_export_leaves_no_garbage():
     gc.collect()
     models.append(export(9))
     assert gc.collect() < 500
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_an_import_leaves_the_collector_as_the_user_set_it(is_enabled, is_frozen):
+    gc.unfreeze()
+    (gc.enable if is_enabled else gc.disable)()
+    if is_frozen:
+        gc.freeze()
+    try:
+        with lasting_objects():
+            pass
+        assert (gc.isenabled(), gc.get_freeze_count() > 0) == (is_enabled, is_frozen)
+    finally:
+        gc.unfreeze()
+        gc.enable()

@@ -9,13 +9,11 @@ import functools
 import os
 from dataclasses import dataclass
 
-import onnx
-
 from ort_strategy.backends.aten.calls import connect_to_torch
 from ort_strategy.ir import NATIVE_DOMAIN
 from ort_strategy.runtime.native import KernelLibrary
 from ort_strategy.runtime.ort import onnxruntime
-from ort_strategy.runtime.providers import Provider
+from ort_strategy.runtime.providers import Prepared, Provider
 from ort_strategy.torch_compat.private import TORCH_EXTENSION
 
 # These keep ONNX Runtime's own pool busy for most of a run, so there the kernels join that pool instead.
@@ -28,29 +26,34 @@ class KernelProvider(Provider):
 
     kernels: KernelLibrary
 
-    def configure(self, model: onnx.ModelProto, options: onnxruntime.SessionOptions, threads: int) -> None:
-        super().configure(model, options, threads)
+    def prepare(self, model: bytes, threads: int) -> Prepared:
+        """ONNX Runtime lends a kernel its threads, but does not say how many there are. So each node does."""
+        import onnx
+
+        parsed = onnx.ModelProto.FromString(model)
+        operators = frozenset((node.domain, node.op_type) for node in parsed.graph.node)
+        settings = {"threads": threads, "on_torch_threads": int(self._uses_torchs_threads(operators))}
+        added = [onnx.helper.make_attribute(*setting) for setting in settings.items()]
+        for node in (node for node in parsed.graph.node if node.domain == NATIVE_DOMAIN):
+            own = [attribute for attribute in node.attribute if attribute.name not in settings]
+            node.ClearField("attribute")
+            node.attribute.extend([*own, *added])
+        return Prepared(parsed.SerializeToString(), threads, operators)
+
+    def configure(self, model: Prepared, options: onnxruntime.SessionOptions) -> None:
+        super().configure(model, options)
         _loaded(self.kernels)
         options.register_custom_ops_library(str(self.kernels.path))
-        if any(node.op_type == "Aten" for node in model.graph.node):
+        if (NATIVE_DOMAIN, "Aten") in model.operators:
             connect_to_torch(self.kernels.path)
-        _share_out(threads, model, options, self.kernels)
+        if self._uses_torchs_threads(model.operators):
+            # A pool for each session would grow with the model's depth, so its light stock operators go without.
+            options.intra_op_num_threads = 1
 
-
-def _share_out(
-    threads: int, model: onnx.ModelProto, options: onnxruntime.SessionOptions, kernels: KernelLibrary
-) -> None:
-    native = [node for node in model.graph.node if node.domain == NATIVE_DOMAIN]
-    stock = [node for node in model.graph.node if node.domain != NATIVE_DOMAIN]
-    is_heavy = any(node.domain or node.op_type in _HEAVY for node in stock)
-    on_torch_threads = bool(native and not is_heavy and _lend_team(kernels))
-
-    # A pool for each session would grow with the model's depth, so its light stock operators go without.
-    options.intra_op_num_threads = 1 if on_torch_threads else threads
-    # ONNX Runtime lends a kernel its threads, but does not say how many there are.
-    settings = {"threads": threads, "on_torch_threads": int(on_torch_threads)}
-    for node in native:
-        node.attribute.extend(onnx.helper.make_attribute(*setting) for setting in settings.items())
+    def _uses_torchs_threads(self, operators: frozenset[tuple[str, str]]) -> bool:
+        stock = [(domain, name) for domain, name in operators if domain != NATIVE_DOMAIN]
+        is_heavy = any(domain or name in _HEAVY for domain, name in stock)
+        return len(stock) < len(operators) and not is_heavy and _lend_team(self.kernels)
 
 
 @functools.cache

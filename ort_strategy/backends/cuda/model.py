@@ -17,6 +17,7 @@ from ort_strategy.ir import Size
 from ort_strategy.options import Options
 from ort_strategy.runtime.exchange import OrtValue, to_ort
 from ort_strategy.runtime.plan import SessionCall
+from ort_strategy.runtime.providers import Prepared
 from ort_strategy.runtime.session import AllocationError, RunError, Session
 from ort_strategy.runtime.sizes import Bindings, Number, evaluate
 
@@ -56,7 +57,7 @@ class ProviderModel:
 class _LoadedModel:
     def __init__(self, model: ProviderModel) -> None:
         self._model = model
-        self._session = Session(model.serialised, PluginProvider(), threads=1)
+        self._session = Session(Prepared(model.serialised), PluginProvider())
         self._tables: dict[tuple[Number, ...], list[OrtValue]] = {}
 
     def run(self, tensors: list[torch.Tensor], bindings: Bindings) -> list[torch.Tensor]:

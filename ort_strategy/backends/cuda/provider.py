@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from ort_strategy.backends.aten.calls import connect_to_torch
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.runtime import distributions
 from ort_strategy.runtime.native import installed_library
 from ort_strategy.runtime.ort import onnxruntime
-from ort_strategy.runtime.providers import Provider
+from ort_strategy.runtime.providers import Prepared, Provider
 
 DOMAIN = "ort_strategy.cuda"
 _NAME = "OrtStrategyExecutionProvider"
@@ -27,7 +25,7 @@ class PluginProvider(Provider):
             return str(error)
         return None
 
-    def configure(self, model: onnx.ModelProto, options: onnxruntime.SessionOptions, threads: int) -> None:
+    def configure(self, model: Prepared, options: onnxruntime.SessionOptions) -> None:
         library, device = _registered()
         options.intra_op_num_threads = 1
         options.enable_mem_reuse = False  # Each value is a tensor of its own.

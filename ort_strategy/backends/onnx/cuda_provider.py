@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import torch
 
 from ort_strategy.backends.onnx.interop import Interop
@@ -13,7 +12,7 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.runtime import distributions
 from ort_strategy.runtime.native import installed_library
 from ort_strategy.runtime.ort import bindings, onnxruntime
-from ort_strategy.runtime.providers import Provider, trial_model
+from ort_strategy.runtime.providers import Prepared, Provider, trial_model
 from ort_strategy.runtime.session import Session
 
 CUDA = "CUDAExecutionProvider"
@@ -51,7 +50,7 @@ class CudaProvider(Provider):
     def obstacle(self) -> str | None:
         return _obstacle(self)
 
-    def configure(self, model: onnx.ModelProto, options: onnxruntime.SessionOptions, threads: int) -> None:
+    def configure(self, model: Prepared, options: onnxruntime.SessionOptions) -> None:
         options.intra_op_num_threads = 1
         options.use_deterministic_compute = self.deterministic
         # An operator that would be moved to the host is refused instead, and so stays in torch.
@@ -84,7 +83,7 @@ def _obstacle(provider: CudaProvider) -> str | None:
     except UnsupportedError as error:
         return str(error)
     try:
-        Session(trial_model(), provider, threads=1)
+        Session(Prepared(trial_model()), provider)
     except UnsupportedError as error:
         return (
             f"the CUDA provider of ONNX Runtime {onnxruntime.__version__} does not start. Install an onnxruntime-gpu "

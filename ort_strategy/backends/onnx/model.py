@@ -13,7 +13,7 @@ from ort_strategy.ir import Size, map_arguments
 from ort_strategy.options import Options, SkipCheck
 from ort_strategy.runtime.exchange import OrtValue, to_ort
 from ort_strategy.runtime.plan import SessionCall
-from ort_strategy.runtime.providers import Provider
+from ort_strategy.runtime.providers import Prepared, Provider
 from ort_strategy.runtime.session import Session
 from ort_strategy.runtime.sizes import Bindings, Number, evaluate, symbols_in
 
@@ -33,13 +33,23 @@ class Feed:
 class OnnxModel:
     """Its inputs are the step's tensors, and then the `feeds`."""
 
-    serialised: bytes
+    prepared: Prepared
     device: torch.device
     provider: Provider
     feeds: tuple[Feed, ...]
     calls: tuple[TorchCall, ...]
     counts: tuple[Size, ...]
     """How many elements its values have, if the provider has a limit."""
+
+    @property
+    def serialised(self) -> bytes:
+        return self.prepared.serialised
+
+    def session(self) -> Session:
+        """On as many threads as torch has now."""
+        threads = torch.get_num_threads()
+        is_ready = self.prepared.threads == threads
+        return Session(self.prepared if is_ready else self.provider.prepare(self.serialised, threads), self.provider)
 
     def load(self, options: Options, returns_pages: bool) -> SessionCall:
         run = _LoadedModel(self, options.skip_check, returns_pages).run
@@ -51,14 +61,14 @@ class _LoadedModel:
         self._model, self._returns_pages = model, returns_pages
         self._follows_threads = SkipCheck.EXECUTION_AGENT not in skip_check
         self._checks_device = SkipCheck.DEVICE not in skip_check
-        self._session = Session(model.serialised, model.provider, torch.get_num_threads())
+        self._session = model.session()
         self._symbols = symbols_in([model.counts, *(feed.content for feed in model.feeds)])
         # For the values of those symbols: the feeds, and the position of an outsized result.
         self._known: dict[tuple[Number, ...], tuple[list[OrtValue], int | None]] = {}
 
     def run(self, tensors: list[torch.Tensor], bindings: Bindings) -> list[torch.Tensor]:
         if self._follows_threads and self._session.threads != torch.get_num_threads():
-            self._session = Session(self._model.serialised, self._model.provider, torch.get_num_threads())
+            self._session = self._model.session()
         device = self._model.device
         for tensor in tensors if self._checks_device else ():
             if tensor.device != device:

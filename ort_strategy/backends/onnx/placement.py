@@ -37,7 +37,7 @@ def _ask(node: Node, emitter: OnnxEmitter) -> str | None:
     alone = Graph.extract(dict.fromkeys(node.inputs), [node], node.outputs)
     model, _ = replace(emitter, declares_shapes=False).emit(alone.nodes, alone.outputs)
     try:
-        Session(model.serialised, emitter.provider, threads=1)
+        Session(replace(model.prepared, threads=1), emitter.provider)
     except UnsupportedError as error:
         if "NOT_IMPLEMENTED" not in str(error):
             return str(error)

@@ -13,6 +13,10 @@ from ort_strategy.ir.graph import leaves
 from ort_strategy.ops.onnx_types import ONNX_DTYPES, onnx_attribute
 
 
+def data_type(dtype: torch.dtype) -> onnx_ir.DataType:
+    return onnx_ir.DataType(ONNX_DTYPES[dtype])
+
+
 class Writer:
     def __init__(self) -> None:
         self.origin = Origin()
@@ -47,7 +51,7 @@ class Writer:
         if key not in self._literals:
             if any(isinstance(leaf, sympy.Basic) for leaf in leaves(content)):
                 shape = (len(content),) if isinstance(content, tuple) else ()
-                value = onnx_ir.val(f"sizes_{len(self.feeds)}", ONNX_DTYPES[dtype], shape)
+                value = onnx_ir.val(f"sizes_{len(self.feeds)}", data_type(dtype), shape)
                 value.doc_string = str(content)
                 self.feeds[Feed(content, dtype)] = value
             else:

@@ -4,12 +4,11 @@ import hashlib
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy
-import onnx
-import onnx_ir
 import sympy
 import torch
 from torch import fx
@@ -35,7 +34,8 @@ def _installation() -> Iterable[Any]:
     for file in sorted(filter(Path.is_file, {*package.rglob("*.py"), *libraries})):
         with file.open("rb") as content:
             yield f"{file.parent.name}/{file.name}", hashlib.file_digest(content, "sha256").digest()
-    yield [str(library.__version__) for library in (torch, onnxruntime, onnx, onnx_ir, sympy, numpy)]
+    yield [str(library.__version__) for library in (torch, onnxruntime, sympy, numpy)]
+    yield list(map(metadata.version, ("onnx", "onnx-ir")))
     yield sys.version, torch.version.git_version, onnxruntime.get_build_info(), onnxruntime.get_available_providers()
 
 

@@ -1,6 +1,5 @@
 """Users' symbolics on a GPU. Without one, the CPU provider runs their stock operators in place of the CUDA provider."""
 
-import onnx
 import pytest
 import torch
 from capture_kit import Net, Pair, step
@@ -12,7 +11,7 @@ from ort_strategy import ORTModule, UnsupportedError, register_symbolic, report,
 from ort_strategy.backends.onnx.cuda_provider import CUDA, CudaProvider
 from ort_strategy.errors import ORTWarning
 from ort_strategy.runtime.ort import onnxruntime
-from ort_strategy.runtime.providers import Provider
+from ort_strategy.runtime.providers import Prepared, Provider
 
 TANH, TANH_BACKWARD = torch.ops.aten.tanh.default, torch.ops.aten.tanh_backward.default
 LACKS_STOCK = HAS_GPU and CUDA not in onnxruntime.get_available_providers()
@@ -128,7 +127,7 @@ def test_determinism_follows_torch(deterministic):
     options = onnxruntime.SessionOptions()
     torch.use_deterministic_algorithms(deterministic)
     try:
-        CudaProvider.as_torch_is_set(0).configure(onnx.ModelProto(), options, threads=1)
+        CudaProvider.as_torch_is_set(0).configure(Prepared(b""), options)
     finally:
         torch.use_deterministic_algorithms(False)
     assert options.use_deterministic_compute == deterministic
