@@ -132,6 +132,18 @@ def depth() -> Parts:
     }
 
 
+def depth_ratios() -> Parts:
+    """One start can be off by seconds, so these are medians over rounds in which the two depths take turns."""
+    rounds = [[race(Case("bert", layers=n), [ORT], rounds=0, warm=True)[ORT] for n in (3, 30)] for _ in range(5)]
+    ratios = {
+        "cold, 30 layers ÷ 3": [deep.cold_seconds / shallow.cold_seconds for shallow, deep in rounds],
+        "warm ÷ cold, 3 layers": [(x.warm_seconds or 0) / x.cold_seconds for x, _ in rounds],
+        "warm ÷ cold, 30 layers": [(x.warm_seconds or 0) / x.cold_seconds for _, x in rounds],
+    }
+    rows = [[name, f"{statistics.median(x):.2f}", f"{min(x):.2f} to {max(x):.2f}"] for name, x in ratios.items()]
+    return {"depth ratios": table(["ORT's start-up", "median", "rounds"], rows)}
+
+
 def graph_size() -> Parts:
     times = {name: graph_sizes.export_seconds(name) for name in graph_sizes.GRAPHS}
     rows = [[name, _seconds(few), _seconds(many), f"{many / few:.1f}"] for name, (few, many) in times.items()]
@@ -197,6 +209,7 @@ SECTIONS = {
         others,
         sizes,
         depth,
+        depth_ratios,
         graph_size,
         step_memory,
         budget,
