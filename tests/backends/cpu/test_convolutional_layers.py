@@ -61,7 +61,8 @@ def test_an_image_is_transposed_only_where_it_enters(tmp_path):
     nodes = [node for file in tmp_path.iterdir() for node in onnx.load(file).graph.node]
     made_by = {name: node for node in nodes for name in node.output}
     images = [made_by.get(name) for node in nodes if node.op_type.startswith("Conv") for name in node.input]
-    programs = [node.attribute[-1].s for node in images if node and node.op_type == "FusedRows"]
+    kernels = [node for node in images if node and node.op_type == "FusedRows"]
+    programs = [onnx.helper.get_node_attr_value(node, "program") for node in kernels]
     copies = [program for program in programs if program.count(b"\n") == 1]
     assert len(copies) == 2  # The input, once in each direction.
     assert "Transpose" not in {node.op_type for node in nodes}
