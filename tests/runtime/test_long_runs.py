@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from capture_kit import Pair, step
+from launching import run_python
 from lightning_kit import Classifier, loader, trainer
 from torch import nn
 
@@ -191,16 +192,25 @@ def test_the_memory_of_an_outsized_batch_goes_back_once_it_lies_well_behind():
     assert (report(model).exports, report(model).ort_calls > 0) == (1, True)
 
 
-def test_an_export_leaves_no_garbage():
-    def export(width):
-        step(model := ORTModule(nn.Sequential(nn.Linear(4, width), nn.GELU(), nn.Linear(width, 3))), torch.randn(5, 4))
-        assert report(model).ort_calls == 2
-        return model
+@pytest.mark.slow
+def test_an_export_leaves_no_garbage(tmp_path):
+    """In a process of its own, where no other test's objects can die meanwhile."""
+    script = """
+import gc, torch
+from ort_strategy import ORTModule, report
 
-    models = [export(8)]
-    gc.collect()
-    models.append(export(9))
-    assert gc.collect() < 500
+def export(width):
+    model = ORTModule(torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.GELU(), torch.nn.Linear(width, 3)))
+    model(torch.randn(5, 4)).sum().backward()
+    assert report(model).ort_calls == 2
+    return model
+
+first = export(8)
+gc.collect()
+second = export(9)
+print(gc.collect())
+"""
+    assert int(run_python("-c", script, cwd=tmp_path).splitlines()[-1]) < 500
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])
