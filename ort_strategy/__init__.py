@@ -48,7 +48,7 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ort_strategy.compiler.garbage import lasting_objects
+    from ort_strategy.garbage import lasting_objects
 
     with lasting_objects():
         value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

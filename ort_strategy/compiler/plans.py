@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.dumps import save_models
-from ort_strategy.compiler.garbage import collections_postponed
 from ort_strategy.compiler.pipeline import Compiled, Pipeline
 from ort_strategy.compiler.program import Present, Program
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
@@ -17,6 +16,7 @@ from ort_strategy.diagnostics.fallbacks import record_fallbacks
 from ort_strategy.diagnostics.progress import announced
 from ort_strategy.diagnostics.statistics import Export, Fallback, active_statistics
 from ort_strategy.errors import UnsupportedError
+from ort_strategy.garbage import collections_postponed
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
 

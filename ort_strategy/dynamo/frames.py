@@ -19,7 +19,6 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ort_strategy.compiler.garbage import collections_postponed
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.profiling import not_sampled
@@ -40,6 +39,7 @@ from ort_strategy.dynamo.stateful import StatefulFunctions
 from ort_strategy.dynamo.subclasses import is_subclass
 from ort_strategy.dynamo.verdicts import NOT_NOW, NOT_NOW_NOR_BELOW, verdict_for
 from ort_strategy.errors import ORTWarning, UnsupportedError
+from ort_strategy.garbage import collections_postponed
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.ddp import splits_at_ddp_buckets, with_ddp_buckets
 from ort_strategy.torch_compat.modules import hook_tables, owner_of

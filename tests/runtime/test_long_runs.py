@@ -17,7 +17,7 @@ from lightning_kit import Classifier, loader, trainer
 from torch import nn
 
 from ort_strategy import ORTModule, SkipCheck, report
-from ort_strategy.compiler.garbage import lasting_objects
+from ort_strategy.garbage import lasting_objects
 from ort_strategy.runtime import session
 
 STATM = Path("/proc/self/statm")
