@@ -38,6 +38,8 @@ def _warn_once(message: str) -> None:
 
 
 def _listing(fallbacks: list[Fallback]) -> str:
-    first_of_each = [next(x for x in fallbacks if x.op == op) for op in dict.fromkeys(x.op for x in fallbacks)]
-    lines = [f"  {each.op}: {each.reason} ({each.source})" for each in first_of_each[:_LISTED]]
+    first_of_each: dict[str, Fallback] = {}
+    for fallback in fallbacks:
+        first_of_each.setdefault(fallback.op, fallback)
+    lines = [f"  {each.op}: {each.reason} ({each.source})" for each in [*first_of_each.values()][:_LISTED]]
     return "\n".join(lines + [f"  and {len(first_of_each) - _LISTED} more"] * (len(first_of_each) > _LISTED))

@@ -54,9 +54,9 @@ def every_state(blocks, x):
 
 
 class Stack(nn.Module):
-    def __init__(self, loop=in_turn, last=lambda x: x, depth=6):
+    def __init__(self, loop=in_turn, last=lambda x: x):
         super().__init__()
-        self.first, self.blocks, self.loop = nn.Linear(6, 6), nn.ModuleList(Block(last) for _ in range(depth)), loop
+        self.first, self.blocks, self.loop = nn.Linear(6, 6), nn.ModuleList(Block(last) for _ in range(6)), loop
 
     def forward(self, x):
         return self.loop(self.blocks, self.first(x))

@@ -1,9 +1,6 @@
 """How the cache names torch's operators, and what it knows of their definitions."""
 
-import functools
 from typing import Any
-
-import torch
 
 from ort_strategy.errors import Uncacheable
 from ort_strategy.torch_compat.operators import autocast_dtypes
@@ -45,7 +42,3 @@ def operator_definition(op: Any) -> Any:
     elif name.partition(".")[0] in _BUILT_IN:
         return name
     raise Uncacheable(f"the definition of {name} cannot be read")
-
-
-def operator_at(name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), torch.ops)

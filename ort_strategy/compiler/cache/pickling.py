@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import fx
 
-from ort_strategy.compiler.cache.operators import is_operator, operator_at, operator_name
+from ort_strategy.compiler.cache.operators import is_operator, operator_name
 from ort_strategy.errors import Uncacheable
+from ort_strategy.ops.registry import operator_named
 from ort_strategy.torch_compat.private import CHECKPOINT_CONTEXT, Source, get_code_keys
 from ort_strategy.torch_compat.sources import constructor_arguments
 
@@ -62,7 +63,7 @@ class _Pickler(pickle.Pickler):
                 return _graph_module, _parts(item)
             case torch.nn.Module() | torch.Tensor() if type(item) is not torch.Tensor:
                 raise Uncacheable(f"it holds a {type(item).__name__}")
-        return (operator_at, (operator_name(item),)) if is_operator(item) else NotImplemented
+        return (operator_named, (operator_name(item),)) if is_operator(item) else NotImplemented
 
 
 def _frame_summary(file: str, line: int, name: str) -> FrameSummary:
