@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
+import torch
+from torch import Tensor
+
 from ort_strategy.torch_compat.names import Patch, around, optional
 from ort_strategy.torch_compat.shapes import expression_of, replacements_version
 
@@ -147,8 +150,39 @@ def _contiguous_views_at_once() -> Patch:
     return around(_refs, "_reshape_view_helper_core_alg", reshape)
 
 
+@optional
+def _group_norms_at_once() -> Patch:
+    """torch finds the types of their results by running decompositions of some fifty operators."""
+    from torch._prims_common import suggest_memory_format
+    from torch._subclasses.fake_impls import get_fast_op_impls
+
+    def image_like(x: Tensor) -> Tensor:
+        return torch.empty_like(x, memory_format=suggest_memory_format(x))
+
+    def forward(mode: Any, x: Tensor, weight: Any, bias: Any, batch: Any, channels: Any, *rest: Any) -> Any:
+        _, groups, _ = rest
+        parameters = [each for each in (weight, bias) if each is not None]
+        torch._check(channels % groups == 0, lambda: f"{groups} groups do not divide {channels} channels")
+        for each in parameters:
+            torch._check(each.numel() == channels, lambda: f"a group norm has other than {channels} weights")
+        dtype = (parameters[0] if parameters else x).dtype
+        with mode:
+            return image_like(x), x.new_empty(batch, groups, dtype=dtype), x.new_empty(batch, groups, dtype=dtype)
+
+    def backward(mode: Any, grad: Tensor, x: Tensor, mean: Tensor, *rest: Any) -> Any:
+        *_, channels, _, _, wanted = rest
+        with mode:
+            gradients = image_like(x), mean.new_empty(channels), mean.new_empty(channels)
+        return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True))
+
+    aten = torch.ops.aten
+    rules = {aten.native_group_norm.default: forward, aten.native_group_norm_backward.default: backward}
+    return patch.dict(get_fast_op_impls(), rules)
+
+
 _SPEEDUPS = (
     _contiguous_views_at_once,
+    _group_norms_at_once,
     _no_function_names,
     _no_guard_profile,
     _no_guard_text,
