@@ -1,7 +1,7 @@
 """Graphs of operators in execution order. One structure serves ATen graphs and lowered ones."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,6 +59,11 @@ def leaves(arguments: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield arguments
+
+
+def exact(leaf: Hashable) -> Hashable:
+    """An argument as a key. Python takes 1, 1.0 and True as equal, 0.0 as -0.0, and NaN as unequal to itself."""
+    return ("text", repr(leaf)) if isinstance(leaf, bool | float | complex) else leaf
 
 
 def values_in(arguments: Any) -> list[Value]:

@@ -21,6 +21,7 @@ from ort_strategy.ir import (
     Value,
     layout_of,
 )
+from ort_strategy.ir.graph import exact
 from ort_strategy.ir.operators import POINTWISE, REDUCTIONS
 from ort_strategy.ir.types import plain, same_shape
 from ort_strategy.ops.backend import Backend
@@ -190,9 +191,7 @@ class Builder:
         parameters: dict[str, Any],
     ) -> Tensor:
         result = self._type(dtype, shape)
-        # Python takes 0.0 and -0.0 as equal, and NaN as unequal to itself. Their texts behave.
-        described = [repr(value) if isinstance(value, float) else value for value in parameters.values()]
-        key = (prim, *inputs, result, *described)
+        key = (prim, *inputs, result, *map(exact, parameters.values()))
         if key not in self._known:
             self._known[key] = self.add(prim, inputs, [result], parameters)[0]
         return self._known[key]

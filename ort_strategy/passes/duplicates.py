@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ort_strategy.ir import Graph, Node, Value, values_in
-from ort_strategy.ir.graph import leaves
+from ort_strategy.ir import Graph, Node, values_in
+from ort_strategy.ir.graph import exact, leaves
 from ort_strategy.ir.layout import root_of
 from ort_strategy.passes.predicates import is_pointwise
 from ort_strategy.torch_compat.operators import is_view
@@ -28,8 +28,7 @@ def merge_duplicates(graph: Graph) -> None:
             return None
         if any(root_of(value) in returned for value in values_in(node.outputs)):
             return None
-        # Python takes 1, 1.0 and True as equal, and 0.0 as -0.0. Their texts differ.
-        arguments = (x if isinstance(x, Value | torch.Tensor) else repr(x) for x in leaves((node.args, node.kwargs)))
+        arguments = map(exact, leaves((node.args, node.kwargs)))
         earlier = first.setdefault(
             (node.op, *node.kwargs, *arguments, *(x.type for x in values_in(node.outputs))), node
         )

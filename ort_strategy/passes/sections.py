@@ -16,6 +16,7 @@ import torch
 
 from ort_strategy.ir import Graph, Node, TensorType, Value, values_in
 from ort_strategy.ir.arithmetic import operations_of
+from ort_strategy.ir.graph import exact
 from ort_strategy.ir.layout import root_of
 from ort_strategy.passes.predicates import is_free, is_pointwise
 
@@ -49,9 +50,8 @@ class Section:
                 return type(item), *map(describe, item)
             if isinstance(item, dict):
                 return dict, *item, *map(describe, item.values())
-            if isinstance(item, int | float | complex | str | torch.device):
-                return repr(item)  # Python takes 1, 1.0 and True as equal, and 0.0 as -0.0.
-            return item if isinstance(item, sympy.Basic) else (id, id(item))
+            is_plain = isinstance(item, int | float | complex | str | torch.device | sympy.Basic)
+            return exact(item) if is_plain else (id, id(item))
 
         calls = tuple((x.op, x.ordered, x.binds, describe((x.args, x.kwargs, x.outputs))) for x in self.nodes)
         return calls, tuple(x.type for x in numbers), describe((self.outputs, self.passed)), self.gradients
