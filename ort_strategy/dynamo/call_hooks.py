@@ -12,7 +12,7 @@ import itertools
 import warnings
 import weakref
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -24,9 +24,22 @@ from ort_strategy.torch_compat.dynamo import untraced
 from ort_strategy.torch_compat.modules import uncompiled
 from ort_strategy.torch_compat.private import current_graph_task_id, graph_break, set_eval_frame
 
-if TYPE_CHECKING:
-    from ort_strategy.dynamo.calls import Tracer
-    from ort_strategy.dynamo.tree import CapturedTree
+
+class AnyTracer(Protocol):
+    """What a hook asks of a `Tracer`."""
+
+    def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def excludes(self, module: nn.Module) -> bool: ...
+
+
+class AnyTree(Protocol):
+    """What a hook asks of a `CapturedTree`."""
+
+    @property
+    def tracer(self) -> AnyTracer: ...
+
+    def looks_through(self, module: nn.Module) -> bool: ...
 
 
 _SLOT = "_compiled_call_impl"
@@ -37,13 +50,13 @@ _NO_HOOK = -1
 _keys = map(str, itertools.count())
 _shown: weakref.WeakValueDictionary[str, CallHook] = weakref.WeakValueDictionary()
 
-active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
+active_tracer: ContextVar[AnyTracer | None] = ContextVar("active_tracer", default=None)
 """The tracer whose call is under way."""
 
 is_inner_call = ContextVar("is_inner_call", default=False)
 """Whether the call under way comes from a captured module whose own code runs in Python."""
 
-waiting_tracer: ContextVar[Tracer | None] = ContextVar("waiting_tracer", default=None)
+waiting_tracer: ContextVar[AnyTracer | None] = ContextVar("waiting_tracer", default=None)
 """The tracer for the modules that a method of an `ORTModule` calls."""
 
 
@@ -53,13 +66,13 @@ class CallHook:
     def __init__(self, host: nn.Module) -> None:
         self.host = host
         self.module = uncompiled(host)
-        self.trees: list[CapturedTree] = []
+        self.trees: list[AnyTree] = []
         self.permanent = False
         self.may_be_excluded = False
         self.key = next(_keys)
         self._attributes = {name: vars(host)[name] for name in (_SLOT, _NOT_SCRIPTED) if name in vars(host)}
         self._displaced = self._attributes.get(_SLOT)
-        self._tracer_in_forward: weakref.ref[Tracer] | None = None
+        self._tracer_in_forward: weakref.ref[AnyTracer] | None = None
 
     @classmethod
     def of(cls, module: nn.Module) -> CallHook:
@@ -76,7 +89,7 @@ class CallHook:
         _shown[self.key] = self
         self.module._forward_hooks_with_kwargs[_NO_HOOK] = True
 
-    def leave(self, tree: CapturedTree) -> None:
+    def leave(self, tree: AnyTree) -> None:
         self.trees.remove(tree)
         if self.trees or self.permanent or vars(self.host).get(_SLOT) is not self:
             return
@@ -108,7 +121,7 @@ class CallHook:
             return self.module._call_impl(*args, **kwargs)
         return (self._displaced or self.host._call_impl)(*args, **kwargs)
 
-    def _choose_tracer(self, *, hook_is_on: bool) -> Tracer | None:
+    def _choose_tracer(self, *, hook_is_on: bool) -> AnyTracer | None:
         active = active_tracer.get()
         if active is not None and hook_is_on:
             return active
@@ -135,4 +148,4 @@ def _is_excluded(key: str) -> bool:
         warnings.warn(
             f"torch.compile takes {name} away from ONNX Runtime. Remove one of the two.", ORTWarning, stacklevel=1
         )
-    return tracer is not None and tracer.model.excludes(_shown[key].module)
+    return tracer is not None and tracer.excludes(_shown[key].module)

@@ -70,6 +70,9 @@ class Tracer:
             SCOPE.leave()
             set_eval_frame(outer_callback)
 
+    def excludes(self, module: nn.Module) -> bool:
+        return self.model.excludes(module)
+
     def _call_outermost(self, target: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         try:
             result = self._dispatch(target, args, kwargs)
