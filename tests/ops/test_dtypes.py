@@ -2,10 +2,13 @@
 
 import itertools
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 from graph_kit import Compiled, assert_same, on_ort, outcome
+
+from ort_strategy.ops.onnx_types import ONNX_DTYPES
 
 
 def block(x, attention, up, down, labels):
@@ -63,6 +66,20 @@ def test_only_the_operators_that_lack_a_dtype_fall_back(function, dtype, falls_b
     assert_same(outcome(compiled, inputs), outcome(function, inputs))
     assert {fallback.op for fallback in compiled.fallbacks} == falls_back
     assert compiled.export.ort_nodes == 1
+
+
+def test_the_numbers_of_dtypes_are_onnxs():
+    for dtype, number in ONNX_DTYPES.items():
+        assert onnx.helper.tensor_dtype_to_np_dtype(number).name == str(dtype).removeprefix("torch.")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_halves_have_eagers_floored_quotients_and_remainders(dtype):
+    def divide(x, y):
+        return x // y, x // 0.3, x % y, x % 0.3
+
+    x, y = torch.randn(2, 5000).to(dtype)
+    assert_same(on_ort(divide, 9 * x, y), outcome(divide, [9 * x, y]), tolerance=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
