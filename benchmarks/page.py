@@ -26,7 +26,6 @@ def write(parts: Mapping[str, str], machine: str) -> None:
 
 
 def machine() -> str:
-
     kernels, cpuinfo = kernel_library(), Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     packages = ", ".join(f"{package} {version(package)}" for package in ("torch", "onnxruntime", "transformers"))

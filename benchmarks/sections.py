@@ -1,18 +1,17 @@
 """The measured parts of docs/performance.md. Each function runs its measurements and gives Markdown by part."""
 
-import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from benchmarks import graph_sizes, jobs, operators, page, stack_race, stacks, whole_steps
+from benchmarks import cells, graph_sizes, jobs, operators, page, stack_race, stacks, whole_steps
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, REGIONAL_INDUCTOR, Contender
 from benchmarks.full_size import FULL_SIZE
 from benchmarks.others import OTHERS
 from benchmarks.page import table
-from benchmarks.race import Result, Results, checked_gradient_error, race
+from benchmarks.race import Results, checked_gradient_error, race
 from benchmarks.whole_steps import EAGER_FUSED, ORT_ALONE, Check
 from benchmarks.workloads import WORKLOADS
 from ort_strategy.runtime.native import kernel_library
@@ -49,15 +48,15 @@ def avx2_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
 def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     """Apart from the others, since its compilation takes longer than all of their rounds."""
     races = {name: whole_steps.race_start_ups(name) for name in names}
-    cells = {
-        "Inductor's speed ÷ eager": lambda r: _speed(r, INDUCTOR),
-        "ORT's speed ÷ Inductor's": lambda r: _speed(r, ORT, INDUCTOR),
-        "Inductor's start-up, cold": lambda r: _seconds(r[INDUCTOR].cold_seconds),
-        "ORT's start-up, cold": lambda r: _seconds(r[ORT].cold_seconds),
-        "ORT's start-up, warm": lambda r: _seconds(r[ORT].warm_seconds),
+    measures = {
+        "Inductor's speed ÷ eager": lambda r: cells.speed(r, INDUCTOR),
+        "ORT's speed ÷ Inductor's": lambda r: cells.speed(r, ORT, INDUCTOR),
+        "Inductor's start-up, cold": lambda r: cells.seconds(r[INDUCTOR].cold_seconds),
+        "ORT's start-up, cold": lambda r: cells.seconds(r[ORT].cold_seconds),
+        "ORT's start-up, warm": lambda r: cells.seconds(r[ORT].warm_seconds),
         "cold, ORT ÷ Inductor": lambda r: f"{r[ORT].cold_seconds / r[INDUCTOR].cold_seconds:.2f}",
     }
-    rows = [[label, *map(cell, races.values())] for label, cell in cells.items()]
+    rows = [[label, *map(cell, races.values())] for label, cell in measures.items()]
     return {"inductor steps": table(["", *(f"`{name}`" for name in races)], rows)}
 
 
@@ -69,7 +68,7 @@ def _steps_table(
     speeds[f"the limit, at {rate / 1e9:.0f} GFLOP/s"] = limits
     rows = [[name, *(f"{x:.2f}" for x in [*each, statistics.geometric_mean(each)])] for name, each in speeds.items()]
     header = ["speed ÷ eager", *(f"`{name}`" for name in races), "geometric mean"]
-    times = ["eager's step", *(_ms(r[EAGER]) for r, _ in races.values()), ""]
+    times = ["eager's step", *(cells.step_time(r[EAGER]) for r, _ in races.values()), ""]
     return table(header, [*rows, times, *more])
 
 
@@ -82,25 +81,35 @@ def workloads(names: Iterable[str] = WORKLOADS) -> Parts:
     speed = table(
         ["workload", "eager step", "Inductor", "ORT", "ORT's rounds", "gradient error"],
         [
-            [case, _ms(r[EAGER]), _speed(r, INDUCTOR), f"**{_speed(r, ORT)}**", _spread(r), f"{errors[case]:.0e}"]
+            [
+                case,
+                cells.step_time(r[EAGER]),
+                cells.speed(r, INDUCTOR),
+                f"**{cells.speed(r, ORT)}**",
+                cells.spread(r),
+                f"{errors[case]:.0e}",
+            ]
             for case, r in races.items()
         ],
     )
     startup = table(
         ["workload", "Inductor cold", "warm", "ORT cold", "warm", "cold, ORT ÷ Inductor", "pays off at step", "warm"],
-        [[case, *_startups(r), *_pay_offs(r)] for case, r in races.items()],
+        [[case, *cells.startups(r), *cells.pay_offs(r)] for case, r in races.items()],
     )
     memory = table(
         ["workload", "eager", "Inductor", "ORT", "ORT ÷ eager"],
-        [[case, *map(_megabytes, r.values()), _memory_ratio(r)] for case, r in races.items()],
+        [[case, *map(cells.megabytes, r.values()), cells.memory_ratio(r)] for case, r in races.items()],
     )
-    return {"speed": f"{speed}\n\n{_losses(races)}", "startup": startup, "memory": memory}
+    return {"speed": f"{speed}\n\n{cells.losses(races)}", "startup": startup, "memory": memory}
 
 
 def others() -> Parts:
     errors = {case: checked_gradient_error(case) for case in map(Case, OTHERS)}
     races = {case: race(case, [EAGER, ORT]) for case in errors}
-    rows = [[case, _ms(r[EAGER]), _speed(r, ORT), _spread(r), f"{errors[case]:.0e}"] for case, r in races.items()]
+    rows = [
+        [case, cells.step_time(r[EAGER]), cells.speed(r, ORT), cells.spread(r), f"{errors[case]:.0e}"]
+        for case, r in races.items()
+    ]
     return {"others": table(["model", "eager step", "ORT", "ORT's rounds", "gradient error"], rows)}
 
 
@@ -112,7 +121,7 @@ def sizes() -> Parts:
     ]
     races = {case: race(case, [EAGER, ORT], rounds=3) for case in cases}
     rows = [
-        [case, _ms(r[EAGER]), _speed(r, ORT), *map(_megabytes, r.values()), _memory_ratio(r)]
+        [case, cells.step_time(r[EAGER]), cells.speed(r, ORT), *map(cells.megabytes, r.values()), cells.memory_ratio(r)]
         for case, r in races.items()
     ]
     return {"sizes": table(["case", "eager step", "ORT speed", "eager memory", "ORT memory", "ORT ÷ eager"], rows)}
@@ -122,10 +131,10 @@ def depth() -> Parts:
     compilers = [ORT, INDUCTOR, REGIONAL_INDUCTOR]
     races = {n: race(Case("bert", layers=n), [EAGER, *compilers], rounds=0, warm=True) for n in (3, 12, 30)}
     times = [
-        [layers, *(_seconds(x) for each in compilers for x in (r[each].cold_seconds, r[each].warm_seconds))]
+        [layers, *(cells.seconds(x) for each in compilers for x in (r[each].cold_seconds, r[each].warm_seconds))]
         for layers, r in races.items()
     ]
-    peaks = [[layers, *map(_megabytes, r.values()), _memory_ratio(r)] for layers, r in races.items()]
+    peaks = [[layers, *map(cells.megabytes, r.values()), cells.memory_ratio(r)] for layers, r in races.items()]
     return {
         "depth": table(["layers of `bert`", *(x for each in compilers for x in (f"{each.name}, cold", "warm"))], times),
         "depth memory": table(["layers of `bert`", *(each.name for each in (EAGER, *compilers)), "ORT ÷ eager"], peaks),
@@ -146,7 +155,7 @@ def depth_ratios() -> Parts:
 
 def graph_size() -> Parts:
     times = {name: graph_sizes.export_seconds(name) for name in graph_sizes.GRAPHS}
-    rows = [[name, _seconds(few), _seconds(many), f"{many / few:.1f}"] for name, (few, many) in times.items()]
+    rows = [[name, cells.seconds(few), cells.seconds(many), f"{many / few:.1f}"] for name, (few, many) in times.items()]
     header = ["graph", graph_sizes.USUAL, graph_sizes.TENFOLD, "ratio"]
     return {"graph size": table(list(map(str, header)), rows)}
 
@@ -164,12 +173,12 @@ def step_memory(names: Iterable[str] = FULL_SIZE) -> Parts:
 def budget() -> Parts:
     budgets = [Contender(f"`memory_budget={share}`", {"memory_budget": share}) for share in (1, 0.5, 0)]
     results = race(Case("bert", layers=12, batch_factor=4), [EAGER, *budgets], rounds=3)
-    rows = [[each.name, _speed(results, each), _megabytes(result)] for each, result in results.items()]
+    rows = [[each.name, cells.speed(results, each), cells.megabytes(result)] for each, result in results.items()]
     return {"budget": table(["", "speed", "memory"], rows)}
 
 
 def whole_jobs() -> Parts:
-    rows = [[name, *map(_seconds, jobs.fit_seconds(job))] for name, job in jobs.JOBS.items()]
+    rows = [[name, *map(cells.seconds, jobs.fit_seconds(job))] for name, job in jobs.JOBS.items()]
     return {"jobs": table([f"{jobs.STEPS} steps of", "eager", "ORT cold", "ORT warm"], rows)}
 
 
@@ -218,52 +227,3 @@ SECTIONS = {
         libraries,
     )
 }
-
-
-def _losses(races: Mapping[Case, Results]) -> str:
-    def behind(rival: Contender) -> str:
-        cases = [str(case) for case, r in races.items() if statistics.median(r[ORT].speed_ratios(r[rival])) < 1]
-        return ", ".join(cases) or "none"
-
-    return f"Workloads where ORT is slower than eager: {behind(EAGER)}. Slower than Inductor: {behind(INDUCTOR)}."
-
-
-def _speed(results: Results, contender: Contender, rival: Contender = EAGER) -> str:
-    return f"{statistics.median(results[contender].speed_ratios(results[rival])):.2f}"
-
-
-def _spread(results: Results) -> str:
-    ratios = results[ORT].speed_ratios(results[EAGER])
-    return f"{min(ratios):.2f} to {max(ratios):.2f}"
-
-
-def _startups(results: Results) -> list[str]:
-    inductor, ort = results[INDUCTOR], results[ORT]
-    seconds = inductor.cold_seconds, inductor.warm_seconds, ort.cold_seconds, ort.warm_seconds
-    return [*map(_seconds, seconds), f"{ort.cold_seconds / inductor.cold_seconds:.2f}"]
-
-
-def _pay_offs(results: Results) -> list[str]:
-    ort = results[ORT]
-    saved = results[EAGER].step_seconds - ort.step_seconds
-    return [
-        f"{max(1, math.ceil(cost / saved)):,}" if saved > 0 else "never"
-        for cost in (ort.cold_seconds, ort.warm_seconds or 0)
-    ]
-
-
-def _memory_ratio(results: Results) -> str:
-    return f"{results[ORT].added_bytes / results[EAGER].added_bytes:.2f}"
-
-
-def _megabytes(result: Result) -> str:
-    return f"{result.added_bytes / 1e6:,.0f} MB"
-
-
-def _ms(result: Result) -> str:
-    milliseconds = 1e3 * result.step_seconds
-    return f"{milliseconds:,.{2 if milliseconds < 10 else 0}f} ms"
-
-
-def _seconds(seconds: float | None) -> str:
-    return f"{seconds:.1f} s"
