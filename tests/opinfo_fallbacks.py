@@ -89,6 +89,7 @@ ON_PURPOSE = _names(
             replication_pad2d replication_pad3d replication_pad1d_backward replication_pad2d_backward
             replication_pad3d_backward div""",
         "torch settles ties": "histc sort topk",
+        "in half precision, a whole step": "div fmod remainder",
     }
 )
 """For how each reason starts, the operators that the package keeps in torch. It does not warn of these."""

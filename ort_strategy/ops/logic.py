@@ -15,20 +15,26 @@ from ort_strategy.ops.tensor import Operand, Tensor
 aten = torch.ops.aten
 
 
-def _in_common_dtype(g: Builder, x: Operand, y: Operand) -> list[Tensor]:
-    """The operands of a comparison, promoted as torch promotes them. A half equals the 0.1 that it was made from."""
+def common_dtype(g: Builder, x: Operand, y: Operand) -> torch.dtype:
+    """That to which torch promotes two arguments of the operator being lowered."""
 
     def example(operand: Operand) -> Any:
         if isinstance(operand, Tensor):
             return torch.empty([0] * min(operand.rank, 1), dtype=g.traced_dtypes[operand], device="meta")
         return operand if isinstance(operand, int | float) else 0 if operand.is_integer else 0.0
 
+    return torch.result_type(example(x), example(y))
+
+
+def _in_common_dtype(g: Builder, x: Operand, y: Operand) -> list[Tensor]:
+    """The operands of a comparison, promoted as torch promotes them. A half equals the 0.1 that it was made from."""
+
     def promoted(operand: Operand) -> Tensor:
         if isinstance(operand, Tensor) and g.traced_dtypes[operand] == dtype:
             return operand
         return g.tensor(operand, dtype).to(computing_dtype(dtype))
 
-    dtype = torch.result_type(example(x), example(y))
+    dtype = common_dtype(g, x, y)
     dtype = torch.float32 if dtype == torch.bool else dtype
     return [promoted(x), promoted(y)]
 

@@ -1,13 +1,18 @@
 """Rounding, and division that rounds."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from ort_strategy.ir import HALF_DTYPES
-from ort_strategy.ops.arithmetic import promoting
+from ort_strategy.ops.arithmetic import F
 from ort_strategy.ops.builder import Builder, broadcast_shapes
 from ort_strategy.ops.checks import failing_if
-from ort_strategy.ops.registry import built_in
-from ort_strategy.ops.tensor import Tensor
+from ort_strategy.ops.logic import common_dtype
+from ort_strategy.ops.registry import KeptInTorch, built_in
+from ort_strategy.ops.tensor import Operand, Tensor
 
 aten = torch.ops.aten
 
@@ -43,6 +48,22 @@ def round_to_decimals(g: Builder, x: Tensor, *, decimals: int) -> Tensor:
     return round_(g, x * scale) / scale if decimals >= 0 else round_(g, x / scale) * scale
 
 
+def _rounding_division(*ops: Any) -> Callable[[F], F]:
+    """Like `promoting`, but not for halves. Which of them eager rounds on the way depends even on their strides."""
+
+    def decorate(symbolic: F) -> F:
+        @built_in(*ops)
+        @functools.wraps(symbolic)
+        def promoted(g: Builder, x: Operand, y: Operand, **mode: Any) -> Any:
+            if common_dtype(g, x, y) in HALF_DTYPES and mode != {"rounding_mode": None}:
+                raise KeptInTorch("in half precision, a whole step of its result turns on how torch rounds")
+            return symbolic(g, g.tensor(x, g.result.dtype), g.tensor(y, g.result.dtype), **mode)
+
+        return symbolic
+
+    return decorate
+
+
 def _integer_quotient(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     """Rounded towards zero. The processor traps on `x / 0` and on `INT_MIN / -1`, so `Div` sees neither."""
     is_negation = y.eq(-1) & (y < 0)
@@ -50,7 +71,7 @@ def _integer_quotient(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     return g.op("Div", x, divisor, shape=broadcast_shapes(x.shape, y.shape)) * g.where(is_negation, y, 1)
 
 
-@promoting(aten.fmod.Tensor, aten.fmod.Scalar, operands=2)
+@_rounding_division(aten.fmod.Tensor, aten.fmod.Scalar)
 def fmod(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     if x.dtype.is_floating_point:
         return g.op("Mod", x, y, fmod=1, shape=broadcast_shapes(x.shape, y.shape))
@@ -62,13 +83,13 @@ def _rounded_up(rest: Tensor, y: Tensor) -> Tensor:
     return ~rest.eq(0) & ~(rest < 0).eq(y < 0)
 
 
-@promoting(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, operands=2)
+@_rounding_division(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     rest = fmod(g, x, y)
     return g.where(_rounded_up(rest, y), rest + y, rest)
 
 
-@promoting(aten.floor_divide.default, aten.floor_divide.Scalar, operands=2)
+@_rounding_division(aten.floor_divide.default, aten.floor_divide.Scalar)
 def floor_divide(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     rest = fmod(g, x, y)
     excess = _rounded_up(rest, y).to(x.dtype)
@@ -78,15 +99,8 @@ def floor_divide(g: Builder, x: Tensor, y: Tensor) -> Tensor:
     return g.where(y.eq(0), x / y, round_(g, (x - rest) / y - excess))
 
 
-@promoting(aten.div.Tensor_mode, aten.div.Scalar_mode, operands=2)
+@_rounding_division(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(g: Builder, x: Tensor, y: Tensor, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "trunc":
-        return trunc(g, _as_eager_rounds(g, x / y, y)) if x.dtype.is_floating_point else _integer_quotient(g, x, y)
+        return trunc(g, x / y) if x.dtype.is_floating_point else _integer_quotient(g, x, y)
     return floor_divide(g, x, y) if rounding_mode == "floor" else x / y
-
-
-def _as_eager_rounds(g: Builder, quotient: Tensor, divisor: Tensor) -> Tensor:
-    """A quotient of halves is a half before it is truncated, unless the divisor is a scalar."""
-    dtypes = {dtype for x, dtype in g.traced_dtypes.items() if x.rank and dtype.is_floating_point}
-    is_half = len(dtypes) == 1 and dtypes.issubset(HALF_DTYPES)
-    return quotient.to(*dtypes).to(quotient.dtype) if is_half and divisor.count() != 1 else quotient

@@ -73,20 +73,14 @@ def test_the_numbers_of_dtypes_are_onnxs():
         assert onnx.helper.tensor_dtype_to_np_dtype(number).name == str(dtype).removeprefix("torch.")
 
 
+@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_halves_have_eagers_floored_quotients_and_remainders(dtype):
-    def divide(x, y):
-        return x // y, x // 0.3, x % y, x % 0.3
+def test_halves_have_eagers_whole_quotients_and_remainders(dtype, native):
+    def divide(x, y, whole, single):
+        x, y = x * 8, y * 2  # These run on ONNX Runtime.
+        pairs = (x, y), (x, 0.3), (x, y[0].expand(x.shape)), (whole, y), (x * 256, whole), (single, y)
+        quotients = [torch.div(*pair, rounding_mode=mode) for pair in pairs for mode in ("trunc", "floor")]
+        return *quotients, *(op(*pair) for pair in pairs for op in (torch.remainder, torch.fmod)), 37.3 % y
 
-    x, y = torch.randn(2, 5000).to(dtype)
-    assert_same(on_ort(divide, 9 * x, y), outcome(divide, [9 * x, y]), tolerance=0)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_quotient_of_halves_is_rounded_before_it_is_truncated(dtype):
-    def divide(x, y):
-        return torch.div(x, y, rounding_mode="trunc"), torch.div(x, 0.3, rounding_mode="trunc")
-
-    x, y = torch.randn(2, 5000).to(dtype)
-    assert not torch.equal(divide(x, y)[0], (x.float() / y.float()).trunc().to(dtype))
-    assert_same(on_ort(divide, x, y), outcome(divide, [x, y]), tolerance=0)
+    inputs = [*torch.randn(2, 5000).to(dtype), torch.randint(1, 3000, (5000,)), torch.tensor(37.3)]
+    assert_same(on_ort(divide, *inputs, native=native), outcome(divide, inputs), tolerance=0)
