@@ -6,6 +6,7 @@ python3 start.py tests [ARGUMENTS OF PYTEST]
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -31,9 +32,10 @@ def python(*arguments: str) -> None:
 
 
 def build_digest() -> str:
-    """Of the files that an editable install does not follow."""
+    """Of the files that an editable install does not follow, and of the compiler, which may come later."""
+    compiler = f"{os.environ.get('CXX')} {shutil.which('c++')}".encode()
     files = [CHECKOUT / "pyproject.toml", CHECKOUT / "CMakeLists.txt", *sorted(CHECKOUT.glob("csrc/**/*.*"))]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return hashlib.sha256(compiler + b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def set_up() -> None:
