@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 
 _THRESHOLDS = 20_000, 1_000_000, 1_000_000
+_FROZEN_BY_PYTHON = 1_000  # 3.12 starts with a few hundred. Any `gc.freeze()` takes far more.
 _WORTH_A_TRIM = 3.0  # Seconds of exporting.
 
 _postponing = threading.Lock()
@@ -35,7 +36,7 @@ def collections_postponed() -> Iterator[None]:
 @contextlib.contextmanager
 def lasting_objects() -> Iterator[None]:
     """For a block, such as an import, whose objects will stay. They become old without ever being walked."""
-    if not gc.isenabled() or gc.get_freeze_count():  # The user has taken charge.
+    if not gc.isenabled() or gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # The user has taken charge.
         yield
         return
     gc.disable()

@@ -14,11 +14,9 @@ import torch
 from ort_strategy import ORTModule, report
 from ort_strategy.backends.cuda import model, nvrtc
 from ort_strategy.backends.cuda.launch import Launches
-from ort_strategy.backends.cuda.provider import PluginProvider
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
-needs_provider = pytest.mark.skipif(bool(PluginProvider().obstacle()), reason="needs the CUDA provider")
 
 _compiled = set()
 

@@ -3,14 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from ort_strategy.backends.cuda.cuda_graphs import can_replay
 from ort_strategy.backends.cuda.gpu import Gpu
 from ort_strategy.backends.cuda.model import ProviderModel
 from ort_strategy.ir import SOURCES, Node, Value, layout_of, values_in
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)

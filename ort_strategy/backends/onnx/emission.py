@@ -7,10 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ort_strategy.backends.onnx.model import OnnxModel
-from ort_strategy.ir import (
-    Node,
-    Value,
-)
+from ort_strategy.ir import Node, Value
 from ort_strategy.runtime.providers import Provider
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ort_strategy.backends.onnx.model import Feed
 from ort_strategy.ir import Origin, Size
-from ort_strategy.ir.graph import leaves
+from ort_strategy.ir.graph import exact, leaves
 from ort_strategy.ops.onnx_types import ONNX_DTYPES, onnx_attribute
 
 
@@ -47,7 +47,7 @@ class Writer:
 
     def literal(self, content: Any, dtype: torch.dtype) -> onnx_ir.Value:
         """A number or a tuple of numbers: a constant if it is known now, and otherwise fed on each call."""
-        key = (repr(content) if isinstance(content, float) else content, dtype)
+        key = exact(content), dtype
         if key not in self._literals:
             if any(isinstance(leaf, sympy.Basic) for leaf in leaves(content)):
                 shape = (len(content),) if isinstance(content, tuple) else ()
@@ -55,8 +55,8 @@ class Writer:
                 value.doc_string = str(content)
                 self.feeds[Feed(content, dtype)] = value
             else:
-                exact = torch.float64 if isinstance(content, float) else torch.int64
-                value = self.constant(torch.tensor(content, dtype=exact, device="cpu").to(dtype))
+                widest = torch.float64 if isinstance(content, float) else torch.int64
+                value = self.constant(torch.tensor(content, dtype=widest, device="cpu").to(dtype))
             self._literals[key] = value
         return self._literals[key]
 

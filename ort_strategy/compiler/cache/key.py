@@ -35,7 +35,7 @@ def _installation() -> Iterable[Any]:
         with file.open("rb") as content:
             yield f"{file.parent.name}/{file.name}", hashlib.file_digest(content, "sha256").digest()
     yield [str(library.__version__) for library in (torch, onnxruntime, sympy, numpy)]
-    yield list(map(metadata.version, ("onnx", "onnx-ir")))
+    yield [[each.version for each in metadata.distributions(name=name)] for name in ("onnx", "onnx-weekly", "onnx-ir")]
     yield sys.version, torch.version.git_version, onnxruntime.get_build_info(), onnxruntime.get_available_providers()
 
 
