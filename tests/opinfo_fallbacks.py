@@ -45,7 +45,7 @@ WITHOUT_A_SYMBOLIC = _names(
             _upsample_bilinear2d_aa_backward batch_norm_backward dist fmax fmin fractional_max_pool2d
             fractional_max_pool2d_backward fractional_max_pool3d fractional_max_pool3d_backward hypot index_reduce
             narrow_copy nonzero_static permute_copy rrelu_with_noise_backward segment_reduce tril_indices
-            triu_indices unbind_copy view_copy""",
+            triu_indices _upsample_inter_area2d unbind_copy view_copy""",
     }
 )
 """For each cause, the operators that fall back in every dtype."""

@@ -22,7 +22,9 @@ EXPECTED_FAILURES = {
     "torch traces another formula for the gradient, which does not divide infinity by itself": ["prod-nonfinite"],
     "padding that follows from a symbolic kernel size falls back": ["nn.functional.conv1d-symbolic"],
     "torch cannot trace it with symbolic sizes, so Dynamo ends the graph before it": [
-        f"{name}-symbolic" for name in ("geqrf", "histogram", "histogramdd", "nn.functional.fractional_max_pool3d")
+        "geqrf-symbolic",
+        "nn.functional.fractional_max_pool3d-symbolic",
+        *(["histogram-symbolic", "histogramdd-symbolic"] if torch.__version__ < "2.16" else []),
     ],
     "torch cannot trace a count that is a tensor, so Dynamo ends the graph before it": ["tensor_split-float32"],
     "the exact gradient is zero, and eager's is its own rounding": [
@@ -32,6 +34,7 @@ EXPECTED_FAILURES = {
     "torch traces a formula whose rounding of bytes can differ from its kernel's by one": [
         "nn.functional.interpolate.bilinear-uint8",
         "nn.functional.upsample_bilinear-uint8",
+        *(["nn.functional.interpolate.bicubic-uint8"] if torch.__version__ >= "2.16" else []),
     ],
     "eager overflows in float16, where computing in float32 gives float64's value": (
         [] if IS_OLDEST else ["nn.functional.soft_margin_loss-float16"]
