@@ -69,8 +69,9 @@ def test_only_the_operators_that_lack_a_dtype_fall_back(function, dtype, falls_b
 
 
 def test_the_numbers_of_dtypes_are_onnxs():
+    renamed = {torch.float32: "FLOAT", torch.float64: "DOUBLE"}
     for dtype, number in ONNX_DTYPES.items():
-        assert onnx.helper.tensor_dtype_to_np_dtype(number).name == str(dtype).removeprefix("torch.")
+        assert onnx.TensorProto.DataType.Name(number) == renamed.get(dtype, str(dtype).removeprefix("torch.").upper())
 
 
 @pytest.mark.parametrize("native", [True, False])
