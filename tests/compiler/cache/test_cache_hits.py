@@ -195,7 +195,7 @@ def test_another_installation_misses(monkeypatch):
 
 def test_the_installation_is_known_by_its_files_and_versions(monkeypatch):
     before = list(key._installation())
-    assert {"passes/partition.py", "ops/products.py"} < {part[0] for part in before}
+    assert {"passes/partition.py", "ops/products.py"} < {str(part[0]) for part in before}
     for library in (torch, key.onnxruntime):
         with monkeypatch.context() as patch:
             patch.setattr(library, "__version__", "0")
