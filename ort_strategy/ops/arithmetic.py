@@ -16,13 +16,18 @@ aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def promoting(*ops: Any, operands: int = 1) -> Callable[[F], F]:
-    """Like `built_in`, but the first `operands` arguments arrive as tensors of the result's dtype."""
+def promoting(*ops: Any, operands: int = 1, check: Callable[..., None] | None = None) -> Callable[[F], F]:
+    """Like `built_in`, but the first `operands` arguments arrive as tensors of the result's dtype.
+
+    `check` sees the arguments before that, and may refuse them.
+    """
 
     def decorate(symbolic: F) -> F:
         @built_in(*ops)
         @functools.wraps(symbolic)
         def promoted(g: Builder, *args: Any, **kwargs: Any) -> Any:
+            if check:
+                check(g, *args, **kwargs)
             return symbolic(g, *(g.tensor(x, g.result.dtype) for x in args[:operands]), *args[operands:], **kwargs)
 
         return symbolic

@@ -1,13 +1,12 @@
 """Rounding, and division that rounds."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ort_strategy.ir import HALF_DTYPES
-from ort_strategy.ops.arithmetic import F
+from ort_strategy.ops.arithmetic import promoting
 from ort_strategy.ops.builder import Builder, broadcast_shapes
 from ort_strategy.ops.checks import failing_if
 from ort_strategy.ops.logic import common_dtype
@@ -48,20 +47,13 @@ def round_to_decimals(g: Builder, x: Tensor, *, decimals: int) -> Tensor:
     return round_(g, x * scale) / scale if decimals >= 0 else round_(g, x / scale) * scale
 
 
-def _rounding_division(*ops: Any) -> Callable[[F], F]:
-    """Like `promoting`, but not for halves. Which of them eager rounds on the way depends even on their strides."""
+def _refuse_halves(g: Builder, x: Operand, y: Operand, **mode: Any) -> None:
+    """Which of them eager rounds on the way depends even on their strides."""
+    if common_dtype(g, x, y) in HALF_DTYPES and mode != {"rounding_mode": None}:
+        raise KeptInTorch("in half precision, a whole step of its result turns on how torch rounds")
 
-    def decorate(symbolic: F) -> F:
-        @built_in(*ops)
-        @functools.wraps(symbolic)
-        def promoted(g: Builder, x: Operand, y: Operand, **mode: Any) -> Any:
-            if common_dtype(g, x, y) in HALF_DTYPES and mode != {"rounding_mode": None}:
-                raise KeptInTorch("in half precision, a whole step of its result turns on how torch rounds")
-            return symbolic(g, g.tensor(x, g.result.dtype), g.tensor(y, g.result.dtype), **mode)
 
-        return symbolic
-
-    return decorate
+_rounding_division = functools.partial(promoting, operands=2, check=_refuse_halves)
 
 
 def _integer_quotient(g: Builder, x: Tensor, y: Tensor) -> Tensor:

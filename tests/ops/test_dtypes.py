@@ -84,4 +84,6 @@ def test_halves_have_eagers_whole_quotients_and_remainders(dtype, native):
         return *quotients, *(op(*pair) for pair in pairs for op in (torch.remainder, torch.fmod)), 37.3 % y
 
     inputs = [*torch.randn(2, 5000).to(dtype), torch.randint(1, 3000, (5000,)), torch.tensor(37.3)]
+    in_float32 = (inputs[0].float() * 8 / (inputs[1].float() * 2)).trunc().to(dtype)
+    assert not torch.equal(divide(*inputs)[0], in_float32)
     assert_same(on_ort(divide, *inputs, native=native), outcome(divide, inputs), tolerance=0)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ort_strategy.torch_compat.names import Patch, around, optional
+from ort_strategy.torch_compat.private import suggest_memory_format
 from ort_strategy.torch_compat.shapes import expression_of, replacements_version
 
 _ARITHMETIC = ("add", "sub", "mul", "mod", "int_floordiv", "sym_max", "sym_min")
@@ -153,7 +154,6 @@ def _contiguous_views_at_once() -> Patch:
 @optional
 def _group_norms_at_once() -> Patch:
     """torch finds the types of their results by running decompositions of some fifty operators."""
-    from torch._prims_common import suggest_memory_format
     from torch._subclasses.fake_impls import get_fast_op_impls
 
     def image_like(x: Tensor) -> Tensor:
