@@ -1,12 +1,18 @@
 """The shortcuts of tracing change no graph, and leave torch as it was."""
 
+import itertools
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
 from capture_kit import Net, Pair
+from torch._dynamo.source import LocalSource
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ort_strategy.torch_compat.patches import speedups
+from ort_strategy.torch_compat.shapes import expression_of
 
 
 def folded(_, hidden):
@@ -23,7 +29,15 @@ def normalised(_, hidden):
     return sum((x * image).mean((2, 3)) for x in (*norms, F.group_norm(image.detach(), 1, weight)))
 
 
-@pytest.mark.parametrize("between", [folded, normalised])
+def activated(_, hidden):
+    image, (weight, bias) = hidden[:, :, None, None] * hidden.view(-1, 1, 2, 4), hidden[:2]
+    for x in (image, image.contiguous(memory_format=torch.channels_last), image.mT, hidden[..., None, None]):
+        x = F.batch_norm(x, torch.zeros(8), torch.ones(8), weight, bias, training=True)
+        hidden = hidden + (F.silu(x).relu() + F.hardswish(x)).mean((2, 3))
+    return hidden
+
+
+@pytest.mark.parametrize("between", [folded, normalised, activated])
 def test_the_models_are_the_same_without_them(between, tmp_path, monkeypatch):
     def models(name):
         pair = Pair(Net(between), save_onnx=tmp_path / name, cache_dir=tmp_path / f"{name}_cache")
@@ -36,3 +50,26 @@ def test_the_models_are_the_same_without_them(between, tmp_path, monkeypatch):
     assert vars(SymNode) == methods
     monkeypatch.setattr(speedups, "_SPEEDUPS", ())
     assert quick[1] and models("plain") == quick
+
+
+@pytest.mark.parametrize("least", [0, 1, 2, 5])
+def test_a_comparison_that_bounds_settle_holds_for_every_size(least):
+    def sizes(m, n):
+        return [-1, 0, 1, 2, 4, 5, m, n, 2 * m, m * m, m * n, 4 * m * n, -m, m // 2, m - 3, (m - 3) * (n - 4), m + n]
+
+    shapes, settled = ShapeEnv(duck_shape=False), 0
+    m, n = (shapes.create_unspecified_symint_and_symbol(7, LocalSource(name), DimDynamic.DYNAMIC) for name in "mn")
+    torch._check(m >= least)
+    torch._check(n >= 2)
+    samples = [sizes(*each) for each in itertools.product(range(least, 9), range(2, 9))]
+    operations = operator.lt, operator.le, operator.eq, operator.ne, operator.ge, operator.gt, torch.sym_max
+    with speedups.quick_tracing():
+        pairs = itertools.product(enumerate(sizes(m, n)), repeat=2)
+        for ((i, a), (j, b)), operation in itertools.product(pairs, operations):
+            result = expression_of(operation(a, b))
+            if type(result) is bool:
+                assert all(operation(sample[i], sample[j]) == result for sample in samples), (operation, a, b)
+                settled += isinstance(a, torch.SymInt)
+            elif operation is torch.sym_max and result in (known := [expression_of(a), expression_of(b)]):
+                assert all(max(x[i], x[j]) == x[(i, j)[known.index(result)]] for x in samples), (a, b)
+    assert settled > 50
