@@ -48,6 +48,16 @@ class Stack(nn.Module):
         return self.loop(self, self.first(x))
 
 
+class Recorded(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x):
+        self.rows = x.shape[0]
+        return self.block(x)
+
+
 @pytest.fixture
 def counts(monkeypatch):
     """How many blocks Dynamo was spared, and how many were inlined from a block's own joint graph."""
@@ -238,6 +248,30 @@ def test_a_block_that_differs_keeps_its_own_behaviour(case):
     assert assert_as_eager(lambda: Stack(**UNLIKE[case]), lambda model: steps(model, 1)).arithmetic.outside == 0
 
 
+def test_blocks_that_keep_a_record_have_their_parts_traced_once(counts):
+    def script(model):
+        results = steps(model, 1)
+        model.state.log.clear()
+        model.blocks[-1].norm.eps = 1.0
+        return results + steps(model, 1)
+
+    assert assert_as_eager(lambda: Stack(**UNLIKE["side effect"]), script).exports == 2
+    # Two blocks are recorded whole, and two more by parts. The second time, one norm differs.
+    assert counts["copied"] == 2 * 3 * (DEPTH - 4) - 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in UNLIKE if "loop" not in UNLIKE[case] and "change" in UNLIKE[case]])
+def test_a_part_that_differs_keeps_its_own_behaviour(case):
+    def build():
+        model = Stack(**UNLIKE[case])
+        model.blocks = nn.ModuleList(map(Recorded, model.blocks))
+        return model
+
+    CHOSEN.clear()
+    assert assert_as_eager(build, lambda model: steps(model, 1)).arithmetic.outside == 0
+
+
 def test_a_number_that_changes_in_every_block_costs_one_export():
     def script(model):
         results = []
@@ -279,3 +313,15 @@ def test_the_layers_of_transformers_are_traced_once(family, checkpoints, counts)
 
     assert assert_as_eager(build, script).exports == 1
     assert counts["copied"] >= 3 - checkpoints and counts["differentiated"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_layers_that_fill_a_cache_have_their_parts_traced_once(counts):
+    def script(model):
+        output = model(**token_batches()[0])
+        output.loss.backward()
+        return [output.loss, *(x for layer in output.past_key_values.layers for x in (layer.keys, layer.values))]
+
+    assert assert_as_eager(lambda: tiny_model("llama", dropout=0.0, num_hidden_layers=7), script).exports == 1
+    assert counts["copied"] >= 3 * 3 + 4

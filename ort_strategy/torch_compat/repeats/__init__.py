@@ -1,7 +1,8 @@
 """Spares Dynamo from tracing the same block again and again.
 
 Two calls of like blocks are traced, which shows what differs from one call to the next. For each further block that
-has the same facts for their guards, the second call's nodes and guards are copied. Anything else is traced as usual.
+has the same facts for their guards, the second call's nodes and guards are copied. Where blocks differ, the same is
+tried with their parts. Anything else is traced as usual.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from ort_strategy.torch_compat.repeats.template import Template
 
 _LEAST_BLOCKS = 3
 _MOST_RECORDINGS = 6  # Of one group. Blocks of a few kinds may take turns.
+_MOST_WITH_EFFECTS = 2  # The first alone may set something up.
 
 _log = logging.getLogger("ort_strategy.blocks")
 
@@ -67,15 +69,18 @@ def repeated_blocks_traced_once(root: nn.Module | None) -> Iterator[None]:
 
 
 def _groups(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> Iterator[tuple[int, Hashable]]:
-    """The `id` of each outermost module that has like siblings, with a name for them all."""
+    """The `id` of each outermost module that has like siblings, and of its parts, with a name for their like."""
     alike = defaultdict(list)
     for child in module._modules.values():
         if child is not None and not any(child is each for each in (*ancestors, module)):
             alike[type(child), *(nn.parameter.is_lazy(x) or x.shape for x in nn.Module.parameters(child))].append(child)
-    for kind, children in alike.items():
+    for number, children in enumerate(alike.values()):
         is_group = len(children) >= _LEAST_BLOCKS and bool(children[0]._modules)
         for child in children:
-            yield from [(id(child), (id(module), kind))] if is_group else _groups(child, (*ancestors, module))
+            if is_group:
+                yield from ((id(part), (id(module), number, path)) for path, part in nn.Module.named_modules(child))
+            else:
+                yield from _groups(child, (*ancestors, module))
 
 
 class _Trace:
@@ -101,7 +106,9 @@ class _Trace:
                 return template.replay(call, inputs)
         recording = None
         with _or_traced():
-            require(len(self._recordings[group]) < _MOST_RECORDINGS, "the blocks before it differ too")
+            earlier = self._recordings[group]
+            require(len(earlier) < _MOST_RECORDINGS, "the blocks before it differ too")
+            require(sum(not x.is_pure for x in earlier) < _MOST_WITH_EFFECTS, "those before it change Python's state")
             recording = Recording(call, self.changes)
         if recording is None:
             return trace()

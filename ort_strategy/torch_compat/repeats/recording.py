@@ -68,6 +68,12 @@ class Change:
         return constant(before.value) == constant(now.value) if are_constants else before is now
 
 
+def lasting(changes: Sequence[Change], effects: SideEffects) -> list[Change]:
+    """The first of those to each place, unless the place has what it had before."""
+    firsts = {(id(x.variable), x.attribute): x for x in reversed(changes)}
+    return [x for x in firsts.values() if not x.is_undone(effects)]
+
+
 @dataclass(frozen=True)
 class Call:
     tx: Any
@@ -150,9 +156,9 @@ class Recording:
         self.outline, self.leaves = call.arguments()
         self.touched = _with_items([*self._touched, *(variable for *_, variable in self.built)])
         own = set(map(id, self._made))
-        firsts = {(id(x.variable), x.attribute): x for x in reversed(changes[self._first_change :])}
-        outer = (x for x in firsts.values() if not (is_new(x.variable) and id(x.variable.mutation_type) in own))
-        changes[self._first_change :] = [x for x in outer if not x.is_undone(output.side_effects)]
+        made = lasting(changes[self._first_change :], output.side_effects)
+        outer = [x for x in made if not (is_new(x.variable) and id(x.variable.mutation_type) in own)]
+        changes[self._first_change :] = outer
         self.changes_seen = len(changes)
         self.is_pure = (
             self.changes_seen == self._first_change

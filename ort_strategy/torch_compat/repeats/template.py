@@ -24,6 +24,7 @@ from ort_strategy.torch_compat.repeats.recording import (
     Unrepeatable,
     is_new,
     kind_of,
+    lasting,
     require,
 )
 from ort_strategy.torch_compat.shapes import layout_expressions
@@ -131,7 +132,7 @@ class Template:
         require((outline, call.context()) == (recording.outline, recording.context), "its arguments or modes differ")
         pairs = list(zip(self._arguments, arguments, self._varies, strict=True))
         require(all(varies or old is new for old, new, varies in pairs), "it is given another shared tensor")
-        changed = (change.variable for change in changes[recording.changes_seen :])
+        changed = (change.variable for change in lasting(changes[recording.changes_seen :], self._output.side_effects))
         are_harmless = (is_new(x) and id(x) not in recording.touched for x in changed)
         require(all(are_harmless), "Python's state has changed since the last block")
         guards = [rebasing.guard(guard) for guard, _ in self._facts]
