@@ -97,5 +97,5 @@ def on_purpose() -> contextlib.AbstractContextManager[Any]:
 
 
 def not_sampled() -> contextlib.AbstractContextManager[Any]:
-    """For tracing."""
+    """For tracing, and other work of the package's own."""
     return contextlib.nullcontext() if active_sample.get() is None else profiler.paused()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_strategy.diagnostics.profiling import not_sampled
 from ort_strategy.options import Options
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.plan import Plan
@@ -62,12 +63,13 @@ class ComparedExecutor(Executor):
             actual = from_the_start(on_ort, list(given))
         except RunError as error:
             failure = f"it failed where torch did not: {error}"
-        expected = in_torch(arguments, bindings)
-        difference = failure or self._difference(actual, expected, expected)
-        if difference and not failure:
-            # A deep network amplifies rounding. So see how far torch's own results move with the inputs' last bits.
-            moved = from_the_start(in_torch, _perturbed(given, self._reference.epsilon))
-            difference = self._difference(actual, expected, moved)
+        with not_sampled():  # Its work is not the step's, and it calls many operators for each output.
+            expected = in_torch(arguments, bindings)
+            difference = failure or self._difference(actual, expected, expected)
+            if difference and not failure:
+                # A deep network amplifies rounding. So see how far torch's own results move with the inputs' last bits.
+                moved = from_the_start(in_torch, _perturbed(given, self._reference.epsilon))
+                difference = self._difference(actual, expected, moved)
         if difference:
             self._on_difference(difference)
             self.run, self.sessions = in_torch, 0

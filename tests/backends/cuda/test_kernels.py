@@ -15,6 +15,7 @@ from torch import nn
 
 from ort_strategy import ORTModule, backends, report
 from ort_strategy.backends.cuda import codegen, launch, variant
+from ort_strategy.dynamo import sampling
 from ort_strategy.errors import ORTWarning
 
 
@@ -185,6 +186,15 @@ def test_a_wrong_kernel_is_found_on_the_first_call(device, monkeypatch, function
     with pytest.warns(ORTWarning, match="on its first call, output 0 is off"):
         torch.testing.assert_close(module(x), function(x))
     torch.testing.assert_close(module(x), function(x))
+
+
+def test_the_comparison_with_torch_is_not_profiled_as_work_of_the_step(device, monkeypatch):
+    seen, count = [], sampling.count_calls
+    monkeypatch.setattr(sampling, "count_calls", lambda calls, sample: seen.extend(calls) or count(calls, sample))
+    module, x = ORTModule(Calls(lambda x: (x @ x).exp()), {"strict": True}), torch.randn(5, 5, device=device)
+    torch.testing.assert_close(module(x), (x @ x).exp())
+    names = Counter(call.name for call in seen)
+    assert names["aten::mm"] and not names["aten::exp"] and not names["aten::linalg_vector_norm"]
 
 
 def test_a_new_length_compiles_at_most_a_few_variants(device, launches):
