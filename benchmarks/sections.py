@@ -51,6 +51,7 @@ def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     measures = {
         "Inductor's speed ÷ eager": lambda r: cells.speed(r, INDUCTOR),
         "ORT's speed ÷ Inductor's": lambda r: cells.speed(r, ORT, INDUCTOR),
+        "eager's start-up": lambda r: cells.seconds(r[EAGER].cold_seconds),
         "Inductor's start-up, cold": lambda r: cells.seconds(r[INDUCTOR].cold_seconds),
         "ORT's start-up, cold": lambda r: cells.seconds(r[ORT].cold_seconds),
         "ORT's start-up, warm": lambda r: cells.seconds(r[ORT].warm_seconds),
