@@ -12,12 +12,15 @@ from ort_strategy.diagnostics.statistics import Export, Statistics
 from ort_strategy.dynamo.exporting import Exporter
 from ort_strategy.ops.registrations import user_gradients, user_symbolics
 from ort_strategy.runtime.function import is_eagers_error
-from ort_strategy.torch_compat.private import InstructionTranslator, OutputGraph
+from ort_strategy.torch_compat.private import InstructionTranslator
 from ort_strategy.torch_compat.shapes import size_hint
 
 _ELEMENTS_WORTH_FUSING = 2**23  # Eager takes several milliseconds to write these.
 _COSTLY = re.compile(r"linear|matmul|mm$|conv|einsum|attention|cross_entropy|softmax|lstm|gru|rnn")
 _GRAD = re.compile(r"autograd\.grad\b|module: torch\.autograd, qualname: grad\b")
+
+StoredGraph = Binding | fx.GraphModule
+"""What another process needs of a graph: one that was exported, or one that was left in torch."""
 
 
 class RunInPython(BaseException):
@@ -54,27 +57,31 @@ class FrameBackend:
         """Whether the graph break after it is at `autograd.grad`, which may want a value from inside the graph."""
         self.hidden_subclasses: Collection[type] = ()
         self.exports: list[Export] = []
-        self.traced: list[tuple[OutputGraph, Binding | None]] = []
-        """The graphs of the frame that is being converted. The converter takes them away."""
+        self.graphs: list[StoredGraph | None] = []
+        """Those of the frame that is being converted, or None for one that cannot be stored."""
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         output = InstructionTranslator.current_tx().output
         self.ends_at_grad = _GRAD.search(output.compile_subgraph_reason.reason) is not None
         if self.ends_at_grad or (self.is_fragment and not _is_worth_exporting(gm, example_inputs)):
+            self.graphs.append(None if self.ends_at_grad else gm)
             return self.exporter.leave_in_torch(gm)
         compiled, export, binding = self.exporter.export(gm, example_inputs, self.region, self.cause)
         self._add(export)
-        self.traced.append((output, binding))
+        self.graphs.append(binding)
         compiled = _else_in_python(compiled) if self.is_whole_call else compiled
         has_subclass = any(type(x) in self.hidden_subclasses for x in example_inputs)
         return self.exporter.for_subclasses(gm, compiled, export) if has_subclass else compiled
 
-    def load(self, binding: Binding) -> Callable[..., Any] | None:
-        """The graph of a whole call that another process has converted."""
-        compiled, export = self.exporter.load(binding, self.region, self.cause)
-        if compiled is not None:
-            self._add(export)
-        return compiled and _else_in_python(compiled)
+    def load(self, graph: StoredGraph) -> Callable[..., Any] | None:
+        """The graph of a frame that another process has converted."""
+        if isinstance(graph, fx.GraphModule):
+            return graph.forward
+        compiled, export = self.exporter.load(graph, self.region, self.cause)
+        if compiled is None:
+            return None
+        self._add(export)
+        return _else_in_python(compiled) if self.is_whole_call else compiled
 
     def _add(self, export: Export) -> None:
         self.statistics.add_export(export)

@@ -29,7 +29,7 @@ from ort_strategy.dynamo.causes import Cause
 from ort_strategy.dynamo.entry_frames import called_module, is_entry, new_entry
 from ort_strategy.dynamo.exporting import Exporter
 from ort_strategy.dynamo.frame_backend import FrameBackend
-from ort_strategy.dynamo.frame_cache import FrameEntry
+from ort_strategy.dynamo.frame_cache import FrameEntry, KnownBreak
 from ort_strategy.dynamo.graph_breaks import PendingBreaks
 from ort_strategy.dynamo.model import Model
 from ort_strategy.dynamo.regions import WARN_AT, Region, region_of
@@ -59,6 +59,7 @@ from ort_strategy.torch_compat.private import (
     wrap_guarded_code,
 )
 from ort_strategy.torch_compat.shapes import forget_finished_traces
+from ort_strategy.torch_compat.stored_frames import UNTRACEABLE
 
 
 class LookAgain(BaseException):
@@ -202,11 +203,7 @@ class FrameConverter:
                 ),
                 symbolic_sizes(scope, self._model.root, resumed=resumed, resized=cause.is_inner_size),
             ):
-                if whole_call:
-                    result = self._load_or_trace(frame, run_dynamo, state, history.seen_sizes)
-                else:
-                    with handled_operators_stay_in_python():
-                        result = run_dynamo(hooks=Hooks())
+                result = self._load_or_trace(frame, run_dynamo, state, history.seen_sizes)
         except exc.BackendCompilerFailed as failure:
             # Tracing lets some bad input through, such as mixed dtypes. Torch then has the better error.
             self.pending_breaks.add(record=functools.partial(_raise, failure.inner_exception), undo=region.resume)
@@ -214,7 +211,7 @@ class FrameConverter:
         except Exception as failure:
             return self._give_up(region, owner, failure)
         finally:
-            backend.traced, backend.hidden_subclasses = [], ()
+            backend.graphs, backend.hidden_subclasses = [], ()
             breaks = [causes.graph_break(b.reason, b.user_stack) for b in graph_break_reasons[known_breaks:]]
             del graph_break_reasons[known_breaks:]
         for export in backend.exports[:1]:  # Tracing is part of what an export costs.
@@ -239,26 +236,28 @@ class FrameConverter:
     def _load_or_trace(
         self, frame: DynamoFrameType, run_dynamo: Callable[..., ConvertFrameReturn], state: Any, sizes: SeenSizes
     ) -> ConvertFrameReturn:
-        if splits_at_ddp_buckets():
-            return self._trace(functools.partial(run_dynamo, hooks=Hooks()), frame.f_locals)
-        backend = self._backend
-        entry = FrameEntry(frame, backend.exporter.options)
-
-        def take(_guards: object) -> None:
-            if backend.traced and not backend.hidden_subclasses:
-                entry.take(backend.traced[-1][0])
-
+        backend, scope, tensors = self._backend, frame.f_locals, tensors_of(frame.f_locals)
+        # Dynamo passes over most frames that have no tensor in sight, more quickly than the cache could be asked.
+        if splits_at_ddp_buckets() or not (backend.is_whole_call or tensors or owner_of(scope) is not None):
+            return self._trace(functools.partial(run_dynamo, hooks=Hooks()), scope)
+        entry = FrameEntry(frame, backend.exporter.options, sizes, [backend.is_fragment, self._stateful.names()])
+        if any(map(is_subclass, tensors)):
+            entry.give_up("it is given a tensor subclass")
         with entry.ahead_of_other_processes():
-            if loaded := entry.load(backend.load, sizes, state):
+            if loaded := entry.load(backend.load, state):
                 return wrap_guarded_code(loaded)
             with entry.recording():
-                result = self._trace(functools.partial(run_dynamo, hooks=Hooks(guard_export_fn=take)), frame.f_locals)
-            if result.guarded_code and backend.traced and (binding := backend.traced[-1][1]):
-                entry.store(result.guarded_code.code, binding, sizes)
+                hooks = Hooks(guard_export_fn=entry.end_attempt)
+                result = self._trace(functools.partial(run_dynamo, hooks=hooks), scope)
+            if result.guarded_code and None not in backend.graphs:
+                entry.store(result.guarded_code.code, next(reversed(backend.graphs), None))
             return result
 
     def _trace(self, run_dynamo: Callable[[], ConvertFrameReturn], scope: Mapping[str, Any]) -> ConvertFrameReturn:
-        """If that fails for a call that is given tensor subclasses, their own code may be why."""
+        """If that fails for a whole call that is given tensor subclasses, their own code may be why."""
+        if not self._backend.is_whole_call:
+            with handled_operators_stay_in_python():
+                return run_dynamo()
         try:
             return run_dynamo()
         except exc.Unsupported:
@@ -271,8 +270,8 @@ class FrameConverter:
     def _give_up(self, region: Region, owner: nn.Module | None, failure: Exception) -> ConvertFrameReturn:
         """Let the frame run in Python. If the user's code is at fault, it raises there what eager raises."""
         region.stop([] if owner is None else hook_tables(owner))
-        remark = causes.failure_to_trace(failure)
-        if isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError):
+        remark = failure.remark if isinstance(failure, KnownBreak) else causes.failure_to_trace(failure)
+        if isinstance(failure, (KnownBreak, *UNTRACEABLE)):
             self._note_break(region, remark, region.resume)
             return NOT_NOW
         self._model.capture_parts()

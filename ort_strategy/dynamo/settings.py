@@ -78,6 +78,15 @@ def dynamo_settings(
         set_error_on_graph_break(was_unbroken)
 
 
+def switches() -> dict[str, Any]:
+    """Dynamo's settings as they are now, but for its folders and its logs. Some decide where a graph breaks."""
+    return {
+        name: {getattr(each, "__qualname__", str(each)) for each in value} if type(value) is set else value
+        for name, value in dynamo_config.get_config_copy().items()  # type: ignore[attr-defined]
+        if type(value) in (bool, int, set)
+    }
+
+
 def _recurrent_layer(op: Any, original: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
     """To learn the results' shapes, Dynamo would unroll the layer, which fixes the length and fails if it is packed."""
     backend = backend_for(x.device) if x.is_cpu else None

@@ -27,6 +27,9 @@ class StatefulFunctions:
     def __contains__(self, code: CodeType) -> bool:
         return code in self._codes
 
+    def names(self) -> list[str]:
+        return sorted(code.co_qualname for code in self._codes)
+
     def add_from(self, stack: Sequence[FrameSummary], root: nn.Module | None) -> bool:
         """Add the hooks and Functions that are on `stack`, and say whether there were any."""
         places = {(frame.filename, frame.lineno) for frame in stack}

@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch._dynamo import trace_rules
 from torch._guards import Guard, Source
 
 from ort_strategy.torch_compat.sources import MISSING, Values
@@ -50,7 +51,17 @@ def constant(value: Any) -> Any:
 def surroundings(function: FunctionType) -> tuple[Any, ...]:
     """Dynamo has no guard on the attributes that a function lacks, nor on the built-in names that its module hides."""
     attributes = tuple(name for name in vars(function) if "dynamo" not in name)  # torch adds those as it goes.
-    return attributes, tuple(name for name in vars(builtins) if name in function.__globals__ and name != "_")
+    return attributes, hidden_builtins(function.__globals__), marks(function)
+
+
+def marks(function: Any) -> tuple[bool, ...]:
+    """What the user has told Dynamo to do with it."""
+    lists = trace_rules.is_callable_allowed, trace_rules.is_callable_disallowed, trace_rules.is_nonstrict_trace_callable
+    return *(has(function) for has in lists), "_dynamo_marked_constant" in getattr(function, "__dict__", ())
+
+
+def hidden_builtins(scope: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(name for name in vars(builtins) if name in scope and name != "_")
 
 
 def _keys(mapping: Any) -> Any:

@@ -1,9 +1,10 @@
 """What Dynamo makes of a frame, taken apart so that it can be stored, and put together again without tracing."""
 
+import contextlib
 import functools
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, ModuleType
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import convert_frame
+from torch._dynamo.exc import SpeculationRestartAnalysis
 from torch._dynamo.guards import SYMPY_INTERP, CheckFunctionManager, GuardBuilder
-from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
+from torch._dynamo.output_graph import GraphCompileReason, OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.types import GuardedCode
 from torch._dynamo.utils import CleanupHook, CleanupManager, orig_code_map
@@ -20,14 +22,38 @@ from torch._guards import Guard, GuardsSet, Source
 from torch.utils import _device
 from torch.utils._ordered_set import OrderedSet
 
-from ort_strategy.torch_compat.private import closure_variables, function_mode_stack
+from ort_strategy.torch_compat.names import around
+from ort_strategy.torch_compat.private import InstructionTranslator, closure_variables, exc, function_mode_stack
+from ort_strategy.torch_compat.resume_functions import Recipes, ResumeFunction
 from ort_strategy.torch_compat.sources import Rebasing
 
+UNTRACEABLE = exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
+"""What Dynamo raises for code that it cannot follow, as against a fault of its own."""
+
 _GRAPH = "__compiled_fn_"
+_TRACKED = "fake", "source", "symbolic_context"
 
 
 class Unstorable(Exception):
     """A conversion depends on something that another process could not check."""
+
+
+@contextlib.contextmanager
+def watching_attempts(code: CodeType, on_start: Callable[[Any], None], on_stop: Callable[[], None]) -> Iterator[None]:
+    """Dynamo stops an attempt at what it cannot follow. It then gives up, or starts again to end the graph there."""
+
+    def run(original: Callable[..., None], tx: Any) -> None:
+        if tx.f_code is not code:
+            return original(tx)
+        on_start(tx.output)
+        try:
+            original(tx)
+        except (SpeculationRestartAnalysis, *UNTRACEABLE):
+            on_stop()
+            raise
+
+    with around(InstructionTranslator, "run", run):
+        yield
 
 
 @dataclass(frozen=True)
@@ -42,16 +68,20 @@ class Conversion:
     modules: dict[str, ModuleType]
     namespaces: dict[str, ModuleType]
     """The globals that stand for a module's `__dict__`."""
+    resume_functions: dict[str, ResumeFunction]
+    graph_break: tuple[str, Any] | None
+    """Dynamo's reason, and the user's stack."""
 
     @classmethod
-    def of(cls, output: Any) -> "Conversion":
-        """Once its guards are built, and before Dynamo clears it."""
+    def of(cls, output: Any, recipes: Recipes) -> "Conversion":
+        """Once its guards are built or the attempt has stopped, and before Dynamo clears it."""
         has_subclasses = getattr(output, "torch_function_subclass_inlined", False)  # 2.13 and later.
         if output.aotautograd_guards or output.shape_env.specializations or has_subclasses:
             raise Unstorable("its inputs share memory, are specialised by hand or are subclasses")
         installed = {name: output.global_scope[name] for name in output.installed_globals if _GRAPH not in name}
         modules = {name: value for name, value in installed.items() if isinstance(value, ModuleType)}
-        homes = {name: _home(value) for name, value in installed.items() if name not in modules}
+        resumed = {name: found for name, value in installed.items() if (found := ResumeFunction.of(value, recipes))}
+        homes = {name: _home(value) for name, value in installed.items() if name not in {*modules, *resumed}}
         new_names = {
             name: f"__{kind}_{module.__name__.replace('.', '_dot_')}"
             for kind, named in (("module", modules), ("namespace", homes))
@@ -62,18 +92,27 @@ class Conversion:
             rebasing[source]: {name: [x if type(x) is int else _fixed(x) for x in each] for name, each in sizes.items()}
             for source, sizes in output.input_source_to_sizes_strides.items()
         }
+        end = output.compile_subgraph_reason if output.should_exit else None
         return cls(
-            [_unbuilt(guard, rebasing) for guard in output.guards],
+            [_unbuilt(guard, rebasing, output) for guard in output.guards],
             sorted((rebasing[source] for source in output.guard_on_key_order), key=lambda source: source.name),
             layouts,
             new_names,
             {new_names.get(name, name): output.global_scope[name] for name in (*output.import_sources, *modules)},
             {new_names[name]: home for name, home in homes.items()},
+            resumed,
+            (end.reason, list(end.user_stack)) if end and end.graph_break else None,
         )
 
     @property
     def globals(self) -> dict[str, Any]:
         return self.modules | {name: vars(module) for name, module in self.namespaces.items()}
+
+    @property
+    def assumed_sizes(self) -> Any:
+        """What tells it from another whose guards find the same facts."""
+        built = (guard.create_fn for guard in self.guards if isinstance(guard.create_fn, functools.partial))
+        return list(self.layouts.values()), [each.keywords for each in built if each.func is guard_sizes]
 
     def guard(self, frame: Any) -> Any:
         """The guards, built for the values that `frame` has, or None if its tensors do not fit."""
@@ -95,12 +134,19 @@ class Conversion:
         manager = CheckFunctionManager(frame.f_code, OutputGraphCommon(state)).guard_manager
         return manager if manager.check(frame.f_locals) else None
 
-    def install(self, code: CodeType, graph: Callable[..., Any], guards: Any, frame: Any, state: Any) -> GuardedCode:
+    def install(self, code: CodeType, graph: Any, guards: Any, frame: Any, state: Any) -> GuardedCode:
         """`code` is Dynamo's rewriting of the frame, and `state` what it keeps for the frame's code."""
-        name = f"{_GRAPH}{uuid.uuid4().hex}"
-        names = (name if each.startswith(_GRAPH) else self.new_names.get(each, each) for each in code.co_names)
-        code = code.replace(co_names=tuple(names))
-        CleanupManager.instance[code] = [CleanupHook.create(frame.f_globals, name, torch.compiler.disable(graph))]
+        suffix, added = uuid.uuid4().hex, dict[str, Any]()
+        for name in code.co_names:
+            if name.startswith(_GRAPH):
+                added[name] = torch.compiler.disable(graph)
+            elif name in self.resume_functions:
+                added[name] = self.resume_functions[name].make(frame, name)
+        new_names = self.new_names | {name: f"{name}_{suffix}" for name in added}
+        code = code.replace(co_names=tuple(new_names.get(name, name) for name in code.co_names))
+        CleanupManager.instance[code] = [CleanupHook.create(frame.f_globals, new_names[x], added[x]) for x in added]
+        if self.graph_break:
+            GraphCompileReason(*self.graph_break)  # It puts itself on Dynamo's list.
         orig_code_map[code] = frame.f_code
         convert_frame.input_codes.add(frame.f_code)
         convert_frame.output_codes.add(code)
@@ -119,10 +165,17 @@ def _fixed(size: Any) -> int | None:
     return int(size.node.expr) if size is not None and size.node.expr.is_number else None
 
 
-def _unbuilt(guard: Guard, rebasing: Rebasing) -> Guard:
-    if guard.create_fn is GuardBuilder.SHAPE_ENV:
-        return Guard(guard.originating_source, functools.partial(guard_sizes, conditions=guard.code_list or []))
-    return rebasing.guard(guard)
+def _unbuilt(guard: Guard, rebasing: Rebasing, output: Any) -> Guard:
+    if guard.create_fn is not GuardBuilder.SHAPE_ENV:
+        return rebasing.guard(guard)
+    conditions = guard.code_list or _size_conditions(output)
+    return Guard(guard.originating_source, functools.partial(guard_sizes, conditions=conditions))
+
+
+def _size_conditions(output: Any) -> list[str]:
+    """Dynamo never builds the guards of an attempt that has stopped."""
+    fakes, sources, contexts = ([getattr(x, part) for x in output.tracked_fakes] for part in _TRACKED)
+    return list(output.shape_env.produce_guards(fakes, sources, input_contexts=contexts, ignore_static=True))
 
 
 def guard_sizes(builder: GuardBuilder, guard: Guard, conditions: list[str]) -> None:

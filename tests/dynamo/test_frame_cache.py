@@ -115,11 +115,26 @@ EDITS = [
 ]
 
 
+BROKEN = (
+    SOURCE.replace("        result = Result", '        print(end="")\n        result = Result')
+    .replace("        made = Made()", "        x = x * 2 if x.square().sum() > 0 else x\n        made = Made()")
+    .replace("        x = x + isinstance", "        x = x @ self.layer.weight[:, :3]\n        x = x + isinstance")
+)
+"""In three pieces, of which the second is too cheap to export."""
+
+
 @pytest.fixture
 def traces(monkeypatch):
-    """Has an item for each call that Dynamo has traced."""
+    """Has an item for each frame that Dynamo has traced, unless it found nothing to do there."""
     found, trace = [], FrameConverter._trace
-    monkeypatch.setattr(FrameConverter, "_trace", lambda *args: found.append(None) or trace(*args))
+
+    def counted(*args):
+        found.append(None)
+        if (result := trace(*args)).guarded_code is None:
+            found.pop()
+        return result
+
+    monkeypatch.setattr(FrameConverter, "_trace", counted)
     return found
 
 
@@ -144,9 +159,10 @@ def is_traced(traces, model, *inputs):
     return len(traces) > before
 
 
-def test_the_same_source_is_not_traced_again_whatever_the_batch(traces, imported):
-    assert is_traced(traces, imported())
-    assert not is_traced(traces, imported(), torch.randn(9, 4))
+@pytest.mark.parametrize("source", [SOURCE, BROKEN], ids=["whole", "broken"])
+def test_the_same_source_is_not_traced_again_whatever_the_batch(source, traces, imported):
+    assert is_traced(traces, imported(source))
+    assert not is_traced(traces, imported(source), torch.randn(9, 4))
 
 
 @pytest.mark.parametrize(
@@ -156,6 +172,74 @@ def test_an_edit_is_traced(edit, traces, imported):
     assert is_traced(traces, imported())
     assert is_traced(traces, imported(SOURCE.replace(*edit)))
     assert not is_traced(traces, imported())
+
+
+@pytest.mark.parametrize(
+    "edit", [x if i == 14 else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(EDITS)], ids=str
+)
+def test_an_edit_to_a_call_with_graph_breaks_is_traced(edit, traces, imported):
+    assert is_traced(traces, imported(BROKEN))
+    assert is_traced(traces, imported(BROKEN.replace(*edit)))
+    assert not is_traced(traces, imported(BROKEN))
+
+
+PIECES = """
+import torch
+from torch import nn
+
+def first(x):
+    print(end="")
+    return x.sin()
+
+def second(x):
+    if x.shape[0] > 6:
+        print(end="")
+    return x * 2
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+    def forward(self, x):
+        last = lambda y: self.layers[2](y) + x
+        with torch.autocast("cpu", enabled=False):
+            y = self.layers[1](first(self.layers[0](x)))
+        y = y.cos() if x[0, 0] > 0 else self.layers[1](y)
+        return last(second(y))
+"""
+STRAIGHT = PIECES.replace('print(end="")\n    return x.sin', "pass\n    return x.sin").replace("x[0, 0] > 0", "True")
+
+
+def breaks_of(model, *batches):
+    pair = Pair(model)
+    for batch in batches or [torch.ones(5, 4)]:
+        pair.check(batch)
+    return sorted(each.source for each in pair.report.graph_breaks)
+
+
+def test_loaded_pieces_report_their_breaks_and_a_new_branch_is_traced(traces, imported):
+    cold, traced = breaks_of(imported(PIECES)), len(traces)
+    assert cold == ["edited.py:22", "edited.py:6"]
+    assert (breaks_of(imported(PIECES)), len(traces)) == (cold, traced)
+    assert "edited.py:11" in breaks_of(imported(PIECES), torch.ones(5, 4), -torch.ones(8, 4))
+
+
+def test_a_break_that_is_mended_in_a_callee_is_gone(imported):
+    assert "edited.py:6" in breaks_of(imported(PIECES))
+    assert breaks_of(imported(PIECES.replace('print(end="")', "pass", 1))) == ["edited.py:22"]
+
+
+def test_a_break_at_one_size_is_none_at_another(imported):
+    assert breaks_of(imported(STRAIGHT), torch.ones(8, 4)) == ["edited.py:11"]
+    assert breaks_of(imported(STRAIGHT)) == []
+
+
+@pytest.mark.slow
+def test_a_break_that_a_setting_or_a_mark_mends_is_gone(imported):
+    assert breaks_of(imported(STRAIGHT), torch.ones(8, 4))
+    with torch._dynamo.config.patch(reorderable_logging_functions={print}):
+        assert not breaks_of(imported(STRAIGHT), torch.ones(8, 4))
+    assert not breaks_of(imported(f"{STRAIGHT}torch.compiler.allow_in_graph(second)"), torch.ones(8, 4))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from torch import nn
 from ort_strategy.closures import enclosed_by
 from ort_strategy.compiler.cache.fingerprint import CLASS_BOOKKEEPING, fingerprint
 from ort_strategy.compiler.cache.operators import is_operator
-from ort_strategy.torch_compat.guard_facts import LITERALS, Same, surroundings
+from ort_strategy.torch_compat.guard_facts import LITERALS, Same, marks, surroundings
 
 _DEEPEST_CONSTANT, _LONGEST_CONSTANT = 4, 64
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -72,11 +72,12 @@ class Identities:
             self.classes.append(item)
             members = [(name, self._member(x)) for name, x in vars(item).items() if name not in CLASS_BOOKKEEPING]
             bases = self._plain([*map(Same, item.__bases__), Same(kind)])
-            return item.__qualname__, _release(item.__module__), bases, sorted(members, key=lambda pair: pair[0])
+            members.sort(key=lambda pair: pair[0])
+            return item.__qualname__, _release(item.__module__), bases, members, marks(item)
         if issubclass(kind, types.ModuleType):
             return _release(item.__name__)
         if kind in _BUILT_IN:
-            return item.__qualname__, _release(getattr(item, "__module__", None))
+            return item.__qualname__, _release(getattr(item, "__module__", None)), marks(item)
         if issubclass(kind, logging.Logger | contextvars.ContextVar | enum.Enum):
             return self._number(Same(kind)), item.name, self._member(getattr(item, "_value_", None))
         # Whatever Dynamo reads of a module has a guard. It may take any other object for a constant.
