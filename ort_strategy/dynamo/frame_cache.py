@@ -136,8 +136,8 @@ class FrameEntry:
         with failure_reported_to(self.give_up):
             if None in self._queries:
                 raise Uncacheable("Dynamo took the result of a call for a constant")
-            place = graph.location if isinstance(graph, Binding) else False
-            if place is None:
+            place = graph.location if isinstance(graph, Binding) else None
+            if isinstance(graph, Binding) and place is None:
                 raise Uncacheable("its graph is not cached")
             queries = _distinct(list(filter(None, self._queries)))
             digest, identities = self._digest(self._attempts, queries, graph)

@@ -82,7 +82,7 @@ def switches() -> dict[str, Any]:
     """Dynamo's settings as they are now, but for its folders and its logs. Some decide where a graph breaks."""
     return {
         name: {getattr(each, "__qualname__", str(each)) for each in value} if type(value) is set else value
-        for name, value in dynamo_config.get_config_copy().items()  # type: ignore[attr-defined]
+        for name, value in dynamo_config.get_config_copy().items()
         if type(value) in (bool, int, set)
     }
 

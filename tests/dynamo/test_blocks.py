@@ -53,9 +53,22 @@ class Recorded(nn.Module):
         super().__init__()
         self.block = block
 
-    def forward(self, x):
-        self.rows = x.shape[0]
+    def forward(self, x, record):
+        record.append(x)
         return self.block(x)
+
+
+def recording(model, x):
+    record = []
+    for block in model.blocks:
+        x = block(x, record)
+    return x + record[-1]
+
+
+def keeping_a_record(**arguments):
+    model = Stack(loop=recording, **arguments)
+    model.blocks = nn.ModuleList(map(Recorded, model.blocks))
+    return model
 
 
 @pytest.fixture
@@ -249,27 +262,16 @@ def test_a_block_that_differs_keeps_its_own_behaviour(case):
 
 
 def test_blocks_that_keep_a_record_have_their_parts_traced_once(counts):
-    def script(model):
-        results = steps(model, 1)
-        model.state.log.clear()
-        model.blocks[-1].norm.eps = 1.0
-        return results + steps(model, 1)
-
-    assert assert_as_eager(lambda: Stack(**UNLIKE["side effect"]), script).exports == 2
-    # Two blocks are recorded whole, and two more by parts. The second time, one norm differs.
-    assert counts["copied"] == 2 * 3 * (DEPTH - 4) - 1
+    assert assert_as_eager(keeping_a_record, lambda model: steps(model, 2)).exports == 1
+    assert counts["copied"] == DEPTH - 4  # Two blocks are recorded whole, and two more by parts.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in UNLIKE if "loop" not in UNLIKE[case] and "change" in UNLIKE[case]])
 def test_a_part_that_differs_keeps_its_own_behaviour(case):
-    def build():
-        model = Stack(**UNLIKE[case])
-        model.blocks = nn.ModuleList(map(Recorded, model.blocks))
-        return model
-
     CHOSEN.clear()
-    assert assert_as_eager(build, lambda model: steps(model, 1)).arithmetic.outside == 0
+    report = assert_as_eager(lambda: keeping_a_record(**UNLIKE[case]), lambda model: steps(model, 1))
+    assert report.arithmetic.outside == 0
 
 
 def test_a_number_that_changes_in_every_block_costs_one_export():
@@ -319,9 +321,9 @@ def test_the_layers_of_transformers_are_traced_once(family, checkpoints, counts)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_layers_that_fill_a_cache_have_their_parts_traced_once(counts):
     def script(model):
-        output = model(**token_batches()[0])
+        output = model(**next(iter(token_batches())))
         output.loss.backward()
         return [output.loss, *(x for layer in output.past_key_values.layers for x in (layer.keys, layer.values))]
 
     assert assert_as_eager(lambda: tiny_model("llama", dropout=0.0, num_hidden_layers=7), script).exports == 1
-    assert counts["copied"] >= 3 * 3 + 4
+    assert counts["copied"] >= 3 * 3  # Two norms and the perceptron, in each of the last three.

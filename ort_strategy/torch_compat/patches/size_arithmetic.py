@@ -81,13 +81,13 @@ def products_compared_by_bounds() -> Patch:
 
 def _possible_signs(a: SymNode, b: SymNode) -> set[int]:
     """Of `a - b`."""
-    signs = {-1, 0, 1}
-    are_integers = type(a._hint) is int and type(b._hint) is int and a.shape_env is not None
-    if are_integers and (first := _as_product(a.expr)) and (second := _as_product(b.expr)):
+    signs, shapes = {-1, 0, 1}, a.shape_env
+    are_integers = type(a._hint) is int and type(b._hint) is int
+    if shapes is not None and are_integers and (first := _as_product(a.expr)) and (second := _as_product(b.expr)):
         for sign, (number, factors), (other, others) in ((1, first, second), (-1, second, first)):
             if number < 0 or not others <= factors:
                 continue
-            least = {factor: a.shape_env.bound_sympy(factor).lower for factor in factors}
+            least = {factor: shapes.bound_sympy(factor).lower for factor in factors}
             if all(x.is_Integer and x.p > 0 for x in least.values()):
                 # Both are divided by the factors that they share.
                 margin = number * math.prod(least[factor].p for factor in (factors - others).elements()) - other
