@@ -1,7 +1,8 @@
 """What a function takes from the scopes around it."""
 
 import contextlib
-from types import FunctionType
+import sys
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -12,3 +13,9 @@ def enclosed_by(function: FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             enclosed[name] = cell.cell_contents
     return enclosed
+
+
+def module_of(scope: object) -> ModuleType | None:
+    """The imported module whose globals these are."""
+    module = sys.modules.get(str(scope.get("__name__"))) if type(scope) is dict else None
+    return module if getattr(module, "__dict__", None) is scope else None

@@ -10,6 +10,7 @@ from torch import Tensor, default_generator, fx, nn
 from ort_strategy.compiler.graph import Binding
 from ort_strategy.diagnostics.statistics import Export, Statistics
 from ort_strategy.dynamo.exporting import Exporter
+from ort_strategy.dynamo.guards import adjust_guards
 from ort_strategy.ops.registrations import user_gradients, user_symbolics
 from ort_strategy.runtime.function import is_eagers_error
 from ort_strategy.torch_compat.private import InstructionTranslator
@@ -72,6 +73,11 @@ class FrameBackend:
         compiled = _else_in_python(compiled) if self.is_whole_call else compiled
         has_subclass = any(type(x) in self.hidden_subclasses for x in example_inputs)
         return self.exporter.for_subclasses(gm, compiled, export) if has_subclass else compiled
+
+    def guard_frame_without_graph(self) -> None:
+        """Dynamo calls no backend for one, but still takes over its changes to Python's objects."""
+        if not self.graphs:
+            adjust_guards(self.exporter.options.skip_check)
 
     def load(self, graph: StoredGraph) -> Callable[..., Any] | None:
         """The graph of a frame that another process has converted."""

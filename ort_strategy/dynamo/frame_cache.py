@@ -32,15 +32,17 @@ from ort_strategy.dynamo.sizes import tensors_of
 from ort_strategy.errors import Uncacheable
 from ort_strategy.options import Options, SkipCheck
 from ort_strategy.source_files import is_library
-from ort_strategy.torch_compat.guard_facts import Same, constant, fact, hidden_builtins
+from ort_strategy.torch_compat.attempts import UNTRACEABLE, is_users_error, watching_attempts
+from ort_strategy.torch_compat.guard_facts import LITERALS, Same, constant, fact, hidden_builtins
 from ort_strategy.torch_compat.modules import global_hook_tables, named_tree, owner_of
 from ort_strategy.torch_compat.private import GuardedCode, OutputGraph
 from ort_strategy.torch_compat.queries import Query, recording_queries
 from ort_strategy.torch_compat.resume_functions import Recipes, recording_recipes
 from ort_strategy.torch_compat.sources import Values
-from ort_strategy.torch_compat.stored_frames import UNTRACEABLE, Conversion, watching_attempts
+from ort_strategy.torch_compat.stored_frames import Conversion
 
 _MOST_VARIANTS_TRIED = 8
+_FEW_ELEMENTS = 2**16
 
 
 class KnownBreak(Exception):
@@ -70,7 +72,7 @@ class FrameEntry:
         self._frame, self._key, self._seen_sizes = frame, "", seen_sizes
         self._queries: list[Query | None] = []
         self._attempts: list[Conversion] = []
-        self._output: Any = None
+        self._last_stop: Exception | None = None
         self._recipes: Recipes = {}
         self._traced: list[CodeType] = []
         # Saved passes need a trace, and neither frozen attributes nor hooks for all modules have guards to compare.
@@ -109,22 +111,20 @@ class FrameEntry:
                 if self._key:
                     stack.enter_context(recording_queries(self._queries))
                     stack.enter_context(recording_recipes(code, self._recipes))
-                    stack.enter_context(watching_attempts(code, self._start_attempt, self.end_attempt))
+                    stack.enter_context(watching_attempts(code, self._end_attempt))
                 yield
         except UNTRACEABLE as failure:
-            if self._output is None:
+            if failure is self._last_stop:
                 self.store(failure_to_trace(failure), None)
             raise
         finally:
-            self._output = None
+            self._last_stop = None
 
-    def _start_attempt(self, output: OutputGraph) -> None:
-        self._output = output
-
-    def end_attempt(self, _guards: object = None) -> None:
-        """Dynamo has stopped, or has built its guards."""
-        output, self._output = self._output, None
+    def _end_attempt(self, output: OutputGraph, stop: Exception | None) -> None:
+        self._last_stop = stop
         with failure_reported_to(self.give_up):
+            if is_users_error(stop):
+                raise Uncacheable("it raises an error")
             if self._key:
                 self._attempts.append(Conversion.of(output, self._recipes))
                 self._traced += output.tracing_context.traced_code
@@ -147,7 +147,7 @@ class FrameEntry:
             numbers = {id(each): number for number, each in enumerate(identities.classes)}
             attempts = [_with_classes(x, lambda each: numbers.get(id(each), each)) for x in self._attempts]
             pickled = pickling.dumps(_Entry(digest, attempts, queries, outcome, graph, dict(self._seen_sizes)))
-            variant = fingerprint([digest, repr(attempts[-1].assumed_sizes), place and place.key])[:8]
+            variant = fingerprint([digest, repr([x.assumed_sizes for x in attempts]), place and place.key])[:8]
             self._store.write(self._key, variant, pickle.dumps(pickled))
 
     def give_up(self, reason: object) -> None:
@@ -158,8 +158,12 @@ class FrameEntry:
         digest, identities = self._digest(entry.attempts, entry.queries, entry.graph)
         if digest != entry.digest:
             raise Uncacheable("the model, its code or its arguments differ")
-        conversion = _with_classes(entry.attempts[-1], lambda x: identities.classes[x] if type(x) is int else x)
-        return conversion.guard(self._frame)
+        *stopped, last = entry.attempts
+        if not all(attempt.fits_tensors(self._frame) for attempt in stopped):
+            return None
+        if isinstance(entry.outcome, Remark):
+            return last.fits_tensors(self._frame)
+        return _with_classes(last, lambda x: identities.classes[x] if type(x) is int else x).guard(self._frame)
 
     def _digest(
         self, attempts: list[Conversion], queries: list[Query], graph: StoredGraph | None
@@ -171,9 +175,18 @@ class FrameEntry:
             # The guards with no source are on torch's settings, which the key covers, and on sizes.
             facts += [fact(guard, values, OWN_READERS) for guard in attempt.guards if guard.name]
             facts += [len(values[source]) for source in attempt.key_orders]
+            facts.append(_which_is_which([values[guard.originating_source] for guard in attempt.guards if guard.name]))
         answers = [constant(function(*args, **kwargs)) for function, args, kwargs in queries]
-        callees = fingerprint(describe_graph(graph)[1]) if isinstance(graph, fx.GraphModule) else None
-        return identities.digest([facts, answers, callees]), identities
+        if isinstance(graph, fx.GraphModule):  # Much larger tensors might make it worth exporting.
+            elements = sum(x.numel() for x in tensors_of(frame.f_locals))
+            facts += [fingerprint(describe_graph(graph)[1]), max(elements, _FEW_ELEMENTS).bit_length()]
+        return identities.digest([facts, answers]), identities
+
+
+def _which_is_which(values: list[Any]) -> list[int]:
+    """Dynamo has no guard on two objects being distinct. Whether equal constants are is up to the interpreter."""
+    numbers: dict[int, int] = {}
+    return [numbers.setdefault(id(x), len(numbers)) for x in values if type(x) not in LITERALS and type(x) is not tuple]
 
 
 def _outline(frame: Any) -> str:

@@ -41,6 +41,7 @@ from ort_strategy.dynamo.verdicts import NOT_NOW, NOT_NOW_NOR_BELOW, verdict_for
 from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.garbage import collections_postponed
 from ort_strategy.options import Options
+from ort_strategy.torch_compat.attempts import UNTRACEABLE, after_tracing
 from ort_strategy.torch_compat.ddp import splits_at_ddp_buckets, with_ddp_buckets
 from ort_strategy.torch_compat.modules import hook_tables, owner_of
 from ort_strategy.torch_compat.patches.handlers import handled_operators_stay_in_python
@@ -59,7 +60,6 @@ from ort_strategy.torch_compat.private import (
     wrap_guarded_code,
 )
 from ort_strategy.torch_compat.shapes import forget_finished_traces
-from ort_strategy.torch_compat.stored_frames import UNTRACEABLE
 
 
 class LookAgain(BaseException):
@@ -131,7 +131,7 @@ class FrameConverter:
                 cause = self._cause(frame, history, region)
                 if not self._admits(region, cause, owner):
                     return NOT_NOW
-                run_dynamo = functools.partial(with_ddp_buckets(self._dynamo), frame, graph, frame_state=state)
+                run_dynamo = functools.partial(with_ddp_buckets(self._dynamo), frame, graph, Hooks(), state)
                 return self._convert(frame, run_dynamo, state, history, region, cause)
         finally:
             lock.release()
@@ -195,6 +195,7 @@ class FrameConverter:
             with (
                 self._stateful.hidden_from_dynamo(),
                 skip_rules.bookkeeping_hidden_from_dynamo(),
+                after_tracing(code, backend.guard_frame_without_graph),
                 dynamo_settings(
                     history.seen_sizes,
                     self._model.root,
@@ -239,7 +240,7 @@ class FrameConverter:
         backend, scope, tensors = self._backend, frame.f_locals, tensors_of(frame.f_locals)
         # Dynamo passes over most frames that have no tensor in sight, more quickly than the cache could be asked.
         if splits_at_ddp_buckets() or not (backend.is_whole_call or tensors or owner_of(scope) is not None):
-            return self._trace(functools.partial(run_dynamo, hooks=Hooks()), scope)
+            return self._trace(run_dynamo, scope)
         entry = FrameEntry(frame, backend.exporter.options, sizes, [backend.is_fragment, self._stateful.names()])
         if any(map(is_subclass, tensors)):
             entry.give_up("it is given a tensor subclass")
@@ -247,10 +248,9 @@ class FrameConverter:
             if loaded := entry.load(backend.load, state):
                 return wrap_guarded_code(loaded)
             with entry.recording():
-                hooks = Hooks(guard_export_fn=entry.end_attempt)
-                result = self._trace(functools.partial(run_dynamo, hooks=hooks), scope)
+                result = self._trace(run_dynamo, scope)
             if result.guarded_code and None not in backend.graphs:
-                entry.store(result.guarded_code.code, next(reversed(backend.graphs), None))
+                entry.store(result.guarded_code.code, backend.graphs[-1] if backend.graphs else None)
             return result
 
     def _trace(self, run_dynamo: Callable[[], ConvertFrameReturn], scope: Mapping[str, Any]) -> ConvertFrameReturn:

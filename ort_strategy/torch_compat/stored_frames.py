@@ -1,18 +1,14 @@
 """What Dynamo makes of a frame, taken apart so that it can be stored, and put together again without tracing."""
 
-import contextlib
 import functools
-import sys
 import uuid
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import convert_frame
-from torch._dynamo.exc import SpeculationRestartAnalysis
 from torch._dynamo.guards import SYMPY_INTERP, CheckFunctionManager, GuardBuilder
 from torch._dynamo.output_graph import GraphCompileReason, OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.source import GlobalSource
@@ -22,13 +18,10 @@ from torch._guards import Guard, GuardsSet, Source
 from torch.utils import _device
 from torch.utils._ordered_set import OrderedSet
 
-from ort_strategy.torch_compat.names import around
-from ort_strategy.torch_compat.private import InstructionTranslator, closure_variables, exc, function_mode_stack
+from ort_strategy.closures import module_of
+from ort_strategy.torch_compat.private import closure_variables, function_mode_stack
 from ort_strategy.torch_compat.resume_functions import Recipes, ResumeFunction
 from ort_strategy.torch_compat.sources import Rebasing
-
-UNTRACEABLE = exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError
-"""What Dynamo raises for code that it cannot follow, as against a fault of its own."""
 
 _GRAPH = "__compiled_fn_"
 _TRACKED = "fake", "source", "symbolic_context"
@@ -36,24 +29,6 @@ _TRACKED = "fake", "source", "symbolic_context"
 
 class Unstorable(Exception):
     """A conversion depends on something that another process could not check."""
-
-
-@contextlib.contextmanager
-def watching_attempts(code: CodeType, on_start: Callable[[Any], None], on_stop: Callable[[], None]) -> Iterator[None]:
-    """Dynamo stops an attempt at what it cannot follow. It then gives up, or starts again to end the graph there."""
-
-    def run(original: Callable[..., None], tx: Any) -> None:
-        if tx.f_code is not code:
-            return original(tx)
-        on_start(tx.output)
-        try:
-            original(tx)
-        except (SpeculationRestartAnalysis, *UNTRACEABLE):
-            on_stop()
-            raise
-
-    with around(InstructionTranslator, "run", run):
-        yield
 
 
 @dataclass(frozen=True)
@@ -134,6 +109,16 @@ class Conversion:
         manager = CheckFunctionManager(frame.f_code, OutputGraphCommon(state)).guard_manager
         return manager if manager.check(frame.f_locals) else None
 
+    def fits_tensors(self, frame: Any) -> bool:
+        """Whether the guards on sizes hold, and those on tensors other than the modules' own."""
+        kept = [
+            guard
+            for guard in self.guards
+            if guard.create_fn_name() in ("TENSOR_MATCH", guard_sizes.__name__)
+            and not guard.source.is_unspecialized_nn_module()
+        ]
+        return replace(self, guards=kept).guard(frame) is not None
+
     def install(self, code: CodeType, graph: Any, guards: Any, frame: Any, state: Any) -> GuardedCode:
         """`code` is Dynamo's rewriting of the frame, and `state` what it keeps for the frame's code."""
         suffix, added = uuid.uuid4().hex, dict[str, Any]()
@@ -155,8 +140,7 @@ class Conversion:
 
 
 def _home(namespace: Any) -> ModuleType:
-    module = sys.modules.get(str(namespace.get("__name__"))) if type(namespace) is dict else None
-    if module is None or vars(module) is not namespace:
+    if (module := module_of(namespace)) is None:
         raise Unstorable(f"its code refers to a {type(namespace).__name__} that has no name")
     return module
 

@@ -237,9 +237,66 @@ def test_a_break_at_one_size_is_none_at_another(imported):
 @pytest.mark.slow
 def test_a_break_that_a_setting_or_a_mark_mends_is_gone(imported):
     assert breaks_of(imported(STRAIGHT), torch.ones(8, 4))
-    with torch._dynamo.config.patch(reorderable_logging_functions={print}):
+    with torch._dynamo.config.patch(ignore_logging_functions={print}):
         assert not breaks_of(imported(STRAIGHT), torch.ones(8, 4))
     assert not breaks_of(imported(f"{STRAIGHT}torch.compiler.allow_in_graph(second)"), torch.ones(8, 4))
+
+
+BODY = """
+import types, torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 3)
+        self.a, self.b = types.SimpleNamespace(n=1), types.SimpleNamespace(n=1)
+    def forward(self, x):
+        {}
+        return self.layer(x) * k
+"""
+CAUGHT = "try: k = {}\n        except (AttributeError, NameError): k = 1"
+UNGUARDED_BY_DYNAMO = {
+    "two objects, one of which changes": ("self.a.n += 1; k = self.b.n; print(); print()", "model.b = model.a"),
+    "identity": ("k = 2 if self.a is self.b else 3", "model.b = model.a"),
+    "attribute": (CAUGHT.format("self.maybe"), "model.maybe = 3"),
+    "getattr": (CAUGHT.format("getattr(self.a, 'maybe')"), "model.a.maybe = 3"),
+    "name": (CAUGHT.format("MAYBE"), "MAYBE = 3"),
+    "closure": ("f = lambda: globals().get('MAYBE', 1); print(); k = f()", "MAYBE = 3"),
+    "globals()": ("k = globals().get('MAYBE', 1)", "MAYBE = 3"),
+}
+
+
+def execute(statement, *models):
+    for model in models:
+        exec(f"global K, MAYBE; {statement}", vars(sys.modules["edited"]), {"model": model})
+
+
+@pytest.mark.parametrize("case", UNGUARDED_BY_DYNAMO)
+def test_what_dynamo_takes_for_granted_is_no_stale_hit(case, imported):
+    body, statement = UNGUARDED_BY_DYNAMO[case]
+    for _ in range(2):
+        Pair(imported(BODY.format(body))).check()
+    execute(statement, model := imported(BODY.format(body)))
+    Pair(model).check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in UNGUARDED_BY_DYNAMO if case != "identity"])
+def test_nor_does_it_go_unnoticed_in_one_process(case, imported):
+    body, statement = UNGUARDED_BY_DYNAMO[case]
+    (pair := Pair(imported(BODY.format(body)))).check()
+    for model in pair:
+        model.a.n = 1
+    execute(statement, *pair)
+    pair.check()
+
+
+@pytest.mark.parametrize(("body", "cure"), [("k = self.k", "model.k = 2"), ("k = K", "K = 2")])
+def test_a_fault_that_is_mended_leaves_no_graph_break(body, cure, imported):
+    with pytest.raises((AttributeError, NameError)):
+        ORTModule(imported(BODY.format(body)))(torch.ones(5, 4))
+    execute(cure, model := imported(BODY.format(body)))
+    assert breaks_of(model) == []
 
 
 @pytest.mark.parametrize(

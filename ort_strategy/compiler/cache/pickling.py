@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import fx
 
+from ort_strategy.closures import module_of
 from ort_strategy.compiler.cache.operators import is_operator, operator_name
 from ort_strategy.errors import Uncacheable
 from ort_strategy.ops.registry import operator_named
@@ -53,7 +54,9 @@ class _Pickler(pickle.Pickler):
             case FrameSummary():
                 return _frame_summary, (item.filename, item.lineno, item.name)
             case CodeType():
-                return _code, tuple(getattr(item, name) for name in get_code_keys())
+                fields = {name: getattr(item, name) for name in get_code_keys()}
+                fields["co_consts"] = tuple(_Globals(x) if type(x) is dict else x for x in item.co_consts)
+                return _code, tuple(fields.values())
             case ModuleType():
                 return importlib.import_module, (item.__name__,)
             case FunctionType() if "<locals>" in item.__qualname__:  # Some of torch's are made by a factory.
@@ -64,6 +67,18 @@ class _Pickler(pickle.Pickler):
             case torch.nn.Module() | torch.Tensor() if type(item) is not torch.Tensor:
                 raise Uncacheable(f"it holds a {type(item).__name__}")
         return (operator_named, (operator_name(item),)) if is_operator(item) else NotImplemented
+
+
+class _Globals:
+    """Dynamo's code holds those of a function that it makes. A copy of them would not do."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self._module = module_of(scope)
+
+    def __reduce__(self) -> Any:
+        if self._module is None:
+            raise Uncacheable("its code holds a dictionary")
+        return vars, (self._module,)
 
 
 def _frame_summary(file: str, line: int, name: str) -> FrameSummary:

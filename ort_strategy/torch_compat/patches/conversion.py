@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ort_strategy.torch_compat.patches import (
+    absences,
     chunks,
     fixes,
     late_reads,
@@ -17,6 +18,10 @@ from ort_strategy.torch_compat.patches import (
 )
 
 _PATCHES = (
+    absences.instance_dictionaries_guarded,
+    absences.missing_attributes_guarded,
+    absences.missing_keys_guarded,
+    absences.missing_names_stay_in_python,
     chunks.chunk_loops_of_any_length,
     chunks.results_written_to_slices,
     fixes.convolutions_of_any_batch,
@@ -39,9 +44,7 @@ _PATCHES = (
     python_state.deques_keep_their_bound,
     python_state.functions_keep_their_backward,
     python_state.generators_not_rewound,
-    python_state.instance_dictionaries_guarded,
     python_state.legacy_constructors_take_sizes,
-    python_state.missing_keys_guarded,
     python_state.python_draws_its_own_numbers,
     python_state.reordering_stays_in_python,
     recurrent_layers.dropout_between_recurrent_layers,

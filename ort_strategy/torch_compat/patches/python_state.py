@@ -1,7 +1,6 @@
 """Python that would mean something else once Dynamo had traced it. Most of it ends the graph, and so runs as it is."""
 
 import contextlib
-import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -58,50 +57,6 @@ def deques_keep_their_bound() -> Patch:
         return variable
 
     return around(VariableBuilder, "_wrap", wrap)
-
-
-def missing_keys_guarded() -> Patch:
-    """Dynamo takes a `KeyError` for certain, so it would miss a key that is added later, as to `os.environ`."""
-    if "key_present" in inspect.signature(variables.ConstDictVariable.install_dict_contains_guard).parameters:
-        return contextlib.nullcontext()  # From 2.16, it guards that itself.
-
-    def look_up(original: Callable[..., Any], table: Any, tx: Any, key: Any) -> Any:
-        if table.source and key not in table:
-            if key.source is None and key.is_python_constant():
-                table.install_dict_contains_guard(tx, [key])
-            else:
-                table.install_dict_keys_match_guard()
-        return original(table, tx, key)
-
-    return around(variables.ConstDictVariable, "getitem_const_raise_exception_if_absent", look_up)
-
-
-@contextlib.contextmanager
-def instance_dictionaries_guarded() -> Iterator[None]:
-    """Dynamo has no guard on what `obj.__dict__` or `vars(obj)` lacks."""
-
-    def guard(tx: Any, item: Any) -> None:
-        if tx.f_globals.get("__name__", "").startswith("torch."):  # Its layers look there only for their tables.
-            return
-        is_outer = isinstance(item := item.realize(), variables.UserDefinedObjectVariable) and item.source
-        if is_outer and type(getattr(item.value, "__dict__", None)) is dict:
-            install_guard(AttrSource(item.source, "__dict__").make_guard(GuardBuilder.SEQUENCE_LENGTH))
-
-    def load_attribute(original: Callable[..., None], tx: Any, attribute: Any) -> None:
-        if getattr(attribute, "argval", attribute) == "__dict__":  # Some releases pass the instruction.
-            guard(tx, tx.stack[-1])
-        original(tx, attribute)
-
-    def call(original: Callable[..., Any], builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if builtin.fn is vars and args:
-            guard(tx, args[0])
-        return original(builtin, tx, args, kwargs)
-
-    with (
-        around(InstructionTranslatorBase, "_load_attr", load_attribute),
-        around(variables.BuiltinVariable, "call_function", call),
-    ):
-        yield
 
 
 def deleted_weights_stay_in_python() -> Patch:

@@ -36,7 +36,7 @@ def contiguous_views_at_once() -> Patch:
 
 @optional
 def results_without_decomposing() -> Patch:
-    """A rule gives None for what it does not know, and so leaves torch to find the fault in bad arguments."""
+    """Where a rule gives None, torch finds the types, or the fault in the arguments."""
     from torch._subclasses import FakeTensorMode
 
     def dispatch(original: Callable[..., Any], mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
