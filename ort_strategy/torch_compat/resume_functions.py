@@ -1,12 +1,13 @@
 """The functions that Dynamo makes of the rest of a frame, after a graph break."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch._dynamo.resume_execution import ContinueExecutionCache
+from torch._dynamo.resume_execution import ContinueExecutionCache, ReenterWith
 
 from ort_strategy.closures import enclosed_by
 from ort_strategy.torch_compat.names import around
@@ -20,7 +21,7 @@ def recording_recipes(code: CodeType, recipes: Recipes) -> Iterator[None]:
     """Of the functions that resume `code`."""
 
     def lookup(original: Callable[..., CodeType], interrupted: CodeType, *arguments: Any) -> CodeType:
-        made = original(interrupted, *arguments)
+        made = original(interrupted, *_interned(arguments))
         if interrupted is code:
             recipes[id(made)] = arguments
         return made
@@ -45,9 +46,18 @@ class ResumeFunction:
         return None if recipe is None else cls(recipe, type(installed) is CodeType)
 
     def make(self, frame: Any, name: str) -> Any:
-        code, scope = ContinueExecutionCache.lookup(frame.f_code, *self.recipe), frame.f_globals
+        code, scope = ContinueExecutionCache.lookup(frame.f_code, *_interned(self.recipe)), frame.f_globals
         if self.is_bare_code:
             return code
         if code.co_freevars:
             return lambda closure: FunctionType(code, scope, name, None, closure)
         return FunctionType(code, scope, name)
+
+
+def _interned(item: Any) -> Any:
+    """Dynamo tells constants apart by identity. The code must be the same in each process, since it is in a key."""
+    if type(item) is ReenterWith:
+        return replace(item, target_values=_interned(item.target_values))
+    if type(item) is tuple:
+        return tuple(map(_interned, item))
+    return sys.intern(item) if type(item) is str else item
