@@ -46,6 +46,8 @@ def graphs_in(code: CodeType, backend: object) -> list[CacheEntry]:
 def discard(entries: Sequence[CacheEntry]) -> None:
     managers = [entry.guard_manager for entry in entries]
     for entry in entries:
+        if isinstance(entry.guard_manager, DeletedGuardManagerWrapper):  # An earlier one held what it was tied to.
+            continue
         # The compiled graph sits in the function's globals until the rewritten code dies, which it may never do.
         CleanupManager.instance._remove_id(id(entry.code))
         guards: Any = entry.guard_manager

@@ -39,6 +39,14 @@ def recording_queries(queries: list[Query | None]) -> Iterator[None]:
         note(function, args, kwargs)
         return original(tx, function, name, args, kwargs)
 
+    def call_cached(original: Callable[..., Any], function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Dynamo traces what `functools.cache` wraps, but eager would get what the cache holds."""
+        result = original(function, tx, args, kwargs)
+        are_constants = all(x.is_python_constant() for x in (result, *args, *kwargs.values()))
+        if hasattr(function.wrapper_obj, "cache_info") and are_constants:
+            note(function.wrapper_obj, args, kwargs)
+        return result
+
     def has_attribute(original: Callable[..., Any], module: Any, tx: Any, name: str) -> Any:
         queries.append((builtins.hasattr, (module.value, name), {}))
         return original(module, tx, name)
@@ -46,6 +54,7 @@ def recording_queries(queries: list[Query | None]) -> Iterator[None]:
     with (
         around(variables.TorchInGraphFunctionVariable, "call_function", call_torch),
         around(functions, "invoke_and_store_as_constant", call_marked),
+        around(functions.WrapperUserFunctionVariable, "call_function", call_cached),
         around(variables.PythonModuleVariable, "call_obj_hasattr", has_attribute),
     ):
         yield

@@ -291,6 +291,13 @@ def test_nor_does_it_go_unnoticed_in_one_process(case, imported):
     pair.check()
 
 
+def test_a_cached_function_that_holds_an_old_value_is_no_hit(traces, imported):
+    source = BODY.format("k = gain()") + "import functools\nK = 1\n@functools.cache\ndef gain(): return K"
+    assert is_traced(traces, imported(source)) and not is_traced(traces, imported(source))
+    execute("K = 3; gain(); K = 1", model := imported(source))
+    Pair(model).check()
+
+
 @pytest.mark.parametrize(("body", "cure"), [("k = self.k", "model.k = 2"), ("k = K", "K = 2")])
 def test_a_fault_that_is_mended_leaves_no_graph_break(body, cure, imported):
     with pytest.raises((AttributeError, NameError)):
