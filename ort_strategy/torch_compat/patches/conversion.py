@@ -18,10 +18,6 @@ from ort_strategy.torch_compat.patches import (
 )
 
 _PATCHES = (
-    absences.instance_dictionaries_guarded,
-    absences.missing_attributes_guarded,
-    absences.missing_keys_guarded,
-    absences.missing_names_stay_in_python,
     chunks.chunk_loops_of_any_length,
     chunks.results_written_to_slices,
     fixes.convolutions_of_any_batch,
@@ -39,6 +35,11 @@ _PATCHES = (
     older_releases.functions_allowed_in_config,
     older_releases.numbers_on_classes_guarded,
     older_releases.truth_comes_from_the_type,
+    # A later patch wraps an earlier one. These must see a lookup before `older_releases` raises its error.
+    absences.instance_dictionaries_guarded,
+    absences.missing_attributes_guarded,
+    absences.missing_keys_guarded,
+    absences.missing_names_stay_in_python,
     python_state.cached_functions_keep_their_results,
     python_state.deleted_weights_stay_in_python,
     python_state.deques_keep_their_bound,
