@@ -173,9 +173,10 @@ class FrameEntry:
         for attempt in attempts:
             values = Values(frame.f_locals, frame.f_globals | attempt.globals)
             # The guards with no source are on torch's settings, which the key covers, and on sizes.
-            facts += [fact(guard, values, OWN_READERS) for guard in attempt.guards if guard.name]
+            guards = [guard for guard in attempt.guards if guard.name]
+            facts += [fact(guard, values, OWN_READERS) for guard in guards]
             facts += [len(values[source]) for source in attempt.key_orders]
-            facts.append(_which_is_which([values[guard.originating_source] for guard in attempt.guards if guard.name]))
+            facts.append(_which_is_which([values[guard.originating_source] for guard in guards]))
         answers = [constant(function(*args, **kwargs)) for function, args, kwargs in queries]
         if isinstance(graph, fx.GraphModule):  # Much larger tensors might make it worth exporting.
             elements = sum(x.numel() for x in tensors_of(frame.f_locals))

@@ -24,7 +24,6 @@ from ort_strategy.torch_compat.resume_functions import Recipes, ResumeFunction
 from ort_strategy.torch_compat.sources import Rebasing
 
 _GRAPH = "__compiled_fn_"
-_TRACKED = "fake", "source", "symbolic_context"
 
 
 class Unstorable(Exception):
@@ -158,7 +157,9 @@ def _unbuilt(guard: Guard, rebasing: Rebasing, output: Any) -> Guard:
 
 def _size_conditions(output: Any) -> list[str]:
     """Dynamo never builds the guards of an attempt that has stopped."""
-    fakes, sources, contexts = ([getattr(x, part) for x in output.tracked_fakes] for part in _TRACKED)
+    tracked = output.tracked_fakes
+    fakes, sources = [x.fake for x in tracked], [x.source for x in tracked]
+    contexts = [x.symbolic_context for x in tracked]
     return list(output.shape_env.produce_guards(fakes, sources, input_contexts=contexts, ignore_static=True))
 
 

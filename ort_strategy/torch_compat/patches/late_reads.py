@@ -5,7 +5,6 @@ read is a graph break, unless it is of a global that hardly ever changes. Those 
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ort_strategy.closures import module_of
 from ort_strategy.source_files import is_installed
 from ort_strategy.torch_compat.dynamo import break_graph
 from ort_strategy.torch_compat.names import around
@@ -58,7 +58,7 @@ def _step(original: Callable[..., bool], tx: Any) -> bool:
 def _module_if_steady(name: str, tx: Any) -> str | None:
     """A schedule would neither be named in capitals, nor be the state of an installed library."""
     module = tx.f_globals.get("__name__")
-    can_be_checked = name in tx.f_globals and getattr(sys.modules.get(module), "__dict__", None) is tx.f_globals
+    can_be_checked = name in tx.f_globals and module_of(tx.f_globals) is not None
     return module if can_be_checked and (name.isupper() or is_installed(tx.f_code.co_filename)) else None
 
 
