@@ -81,12 +81,12 @@ class Plans:
         return self._pipeline.compile_backward(self._program.backward.get(), present, refusal)
 
     def _executor(self, compiled: Compiled, present: Present | None) -> Executor:
+        stages = () if present is None else self._program.stages
         if compiled.reference is None:
             before_backward = present is None and self._program.convention.has_backward
-            stages = () if present is None else self._program.stages
             return Executor(compiled.plan, self._options, before_backward=before_backward, stages=stages)
         on_difference = functools.partial(self._record_difference, compiled.placement.ort_nodes)
-        return ComparedExecutor(compiled.plan, self._options, compiled.reference, on_difference)
+        return ComparedExecutor(compiled.plan, self._options, compiled.reference, on_difference, stages)
 
     def _record_difference(self, nodes: int, difference: str) -> None:
         fallback = Fallback("the whole graph", f"on its first call, {difference}", self._export.region)

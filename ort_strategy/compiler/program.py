@@ -64,7 +64,7 @@ def trace_program(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipel
         list(readings(forward.inputs).values()),
         inner_uses(forward, signature),
         backward.saving,
-        gradient_stages(forward, backward, signature) if pipeline.backend.has_stages else [],
+        gradient_stages(forward, backward, signature, pipeline.backend.least_stage_bytes),
         operations,
         may_have_custom_backward(module),
     )

@@ -42,7 +42,6 @@ from ort_strategy.errors import ORTWarning, UnsupportedError
 from ort_strategy.garbage import collections_postponed
 from ort_strategy.options import Options
 from ort_strategy.torch_compat.attempts import UNTRACEABLE, after_tracing
-from ort_strategy.torch_compat.ddp import splits_at_ddp_buckets, with_ddp_buckets
 from ort_strategy.torch_compat.modules import hook_tables, owner_of
 from ort_strategy.torch_compat.patches.handlers import handled_operators_stay_in_python
 from ort_strategy.torch_compat.patches.subclasses import traced_as_plain
@@ -131,7 +130,7 @@ class FrameConverter:
                 cause = self._cause(frame, history, region)
                 if not self._admits(region, cause, owner):
                     return NOT_NOW
-                run_dynamo = functools.partial(with_ddp_buckets(self._dynamo), frame, graph, Hooks(), state)
+                run_dynamo = functools.partial(self._dynamo, frame, graph, Hooks(), state)
                 return self._convert(frame, run_dynamo, state, history, region, cause)
         finally:
             lock.release()
@@ -239,7 +238,7 @@ class FrameConverter:
     ) -> ConvertFrameReturn:
         backend, scope, tensors = self._backend, frame.f_locals, tensors_of(frame.f_locals)
         # Dynamo passes over most frames that have no tensor in sight, more quickly than the cache could be asked.
-        if splits_at_ddp_buckets() or not (backend.is_whole_call or tensors or owner_of(scope) is not None):
+        if not (backend.is_whole_call or tensors or owner_of(scope) is not None):
             return self._trace(run_dynamo, scope)
         entry = FrameEntry(frame, backend.exporter.options, sizes, [backend.is_fragment, self._stateful.names()])
         if any(map(is_subclass, tensors)):

@@ -61,8 +61,8 @@ class Backend(Protocol):
         """Whether half-precision values stay so between operators, and are multiplied as they are."""
 
     @property
-    def has_stages(self) -> bool:
-        """Whether backward hands on its gradients between sessions. Every plan must then be proven."""
+    def least_stage_bytes(self) -> int:
+        """How large the gradients are that backward hands on together. Each stage costs the host some time."""
 
     @property
     def reuses_sessions(self) -> bool:

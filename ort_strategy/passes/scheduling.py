@@ -8,6 +8,7 @@ from ort_strategy.ir import SOURCES, VIEWS, Graph, Node, Value, layout_of, map_a
 from ort_strategy.ir.usual_sizes import usual_bytes
 from ort_strategy.ops.backend import Backend, Emitter
 from ort_strategy.passes.lowering import runs_on_ort
+from ort_strategy.passes.stages import fixed_bytes
 from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
 from ort_strategy.runtime.sizes import readings
 from ort_strategy.torch_compat.operators import is_view
@@ -29,8 +30,10 @@ def schedule(graph: Graph, backend: Backend, shares: Mapping[Value, float] = {},
         return None if refused and not runs_on_ort(node) else backend.emitter_for(node)
 
     nodes = [node for node in graph.nodes if node.op not in VIEWS and node.op not in SOURCES]
-    nodes = _with_early_outputs(nodes) if graph.gradients and backend.has_stages else nodes
-    groups = list(_groups(nodes, emitter_for, shares))
+    nodes = _with_early_outputs(nodes) if graph.gradients else nodes
+    gradients = values_in(graph.outputs) if graph.gradients else []
+    shares_of_a_stage = {value: fixed_bytes(value) / backend.least_stage_bytes for value in gradients}
+    groups = list(_groups(nodes, emitter_for, shares, shares_of_a_stage))
     slots = _Slots(graph.inputs)
     last_reader = {value: index for index, group in enumerate(groups) for node in group for value in _reads(node)}
     last_reader.update(dict.fromkeys(values_in(graph.outputs), len(groups)))
@@ -73,25 +76,29 @@ def _reads(node: Node) -> list[Value]:
 
 
 def _groups(
-    nodes: list[Node], emitter_for: Callable[[Node], Emitter | None], shares: Mapping[Value, float]
+    nodes: list[Node],
+    emitter_for: Callable[[Node], Emitter | None],
+    shares: Mapping[Value, float],
+    shares_of_a_stage: Mapping[Value, float],
 ) -> Iterator[list[Node]]:
     """Sessions and single torch nodes, in an order that they can run in.
 
     Session nodes keep their order. A torch node goes before the open session if it can, and otherwise waits
-    behind it until a session node needs it.
+    behind it until a session node needs it. A session that holds its inputs ends in order to free them, and any other
+    in order to hand on its gradients.
     """
     last_reader = {value: node for node in nodes for value in _reads(node) if value in shares}
     session: list[Node] = []
     waiting: list[Node] = []
     in_session: set[Node | None] = set()
     in_waiting: set[Node | None] = set()
-    spent = 0.0
+    held = 0.0
     current: Emitter | None = None
 
     def close() -> Iterator[list[Node]]:
-        nonlocal session, spent
+        nonlocal session, held
         yield from filter(None, [session, *([node] for node in waiting)])
-        session, spent = [], 0.0
+        session, held = [], 0.0
         for collection in (waiting, in_session, in_waiting):
             collection.clear()
 
@@ -99,13 +106,15 @@ def _groups(
         reads = _reads(node)
         producers = {value.node for value in reads}
         if emitter := emitter_for(node):
-            holds_too_much = emitter.holds_inputs and spent >= 1
-            if emitter != current or producers & in_waiting or holds_too_much or _follows_any(node, waiting):
+            if emitter != current or producers & in_waiting or held >= 1 or _follows_any(node, waiting):
                 yield from close()
             current = emitter
             session.append(node)
             in_session.add(node)
-            spent += sum(shares[value] for value in set(reads) if last_reader.get(value) is node)
+            if emitter.holds_inputs:
+                held += sum(shares[value] for value in set(reads) if last_reader.get(value) is node)
+            else:
+                held += sum(shares_of_a_stage.get(value, 0) for value in values_in(node.outputs))
         elif producers & in_session or producers & in_waiting or _follows_any(node, session, waiting):
             waiting.append(node)
             in_waiting.add(node)

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,15 @@ from torch import Tensor
 from ort_strategy.diagnostics.profiling import not_sampled
 from ort_strategy.options import Options
 from ort_strategy.runtime.executor import Executor
-from ort_strategy.runtime.plan import Plan
+from ort_strategy.runtime.plan import Plan, Stage
 from ort_strategy.runtime.session import RunError
 from ort_strategy.runtime.sizes import Bindings
+from ort_strategy.runtime.sketches import Sketch
 
 _MOVEMENTS_ALLOWED = 4
-_PIECE = 2**24
+
+Sketches = Mapping[int, Sketch]
+"""Of the outputs that are compared, by their positions."""
 
 
 @dataclass(frozen=True)
@@ -35,57 +39,93 @@ class ComparedExecutor(Executor):
     """Runs both plans on the first call, and from then on the one that has earned it.
 
     Plans are pure: changes in place are applied outside them, once. Both draw their random numbers in torch, in one
-    order, so they get the same ones from the same state of the generators.
+    order, so they get the same ones from the same state of the generators. Only one run's outputs exist at a time.
     """
 
     def __init__(
-        self, plan: Plan, options: Options, reference: Reference, on_difference: Callable[[str], None]
+        self,
+        plan: Plan,
+        options: Options,
+        reference: Reference,
+        on_difference: Callable[[str], None],
+        stages: Sequence[Stage] = (),
     ) -> None:
-        super().__init__(plan, options)
-        self._options, self._reference, self._on_difference = options, reference, on_difference
+        super().__init__(plan, options, stages=stages)
+        self._options, self._reference, self._on_difference, self._stages = options, reference, on_difference, stages
         self._on_ort, self.run = self.run, self._run_both
 
-    def _run_both(self, arguments: list[Any], bindings: Bindings) -> list[Any]:
-        device, on_ort, in_torch = self.plan.device, self._on_ort, Executor(self._reference.plan, self._options).run
-        given, sizes = list(arguments), dict(bindings)
-        generators = [torch.default_generator]
-        generators += [] if device.index is None else [torch.cuda.default_generators[device.index]]
-        start = [generator.get_state() for generator in generators]
+    def _run_both(self, arguments: list[Any], bindings: Bindings) -> Any:
+        on_ort, in_torch = self._on_ort, Executor(self._reference.plan, self._options, stages=self._stages).run
+        sizes, rewind = dict(bindings), _rewinding(self.plan.device)
 
-        def from_the_start(run: Callable[[list[Any], Bindings], list[Any]], inputs: list[Any]) -> list[Any]:
-            with torch.random.fork_rng([] if device.index is None else [device]):
-                for generator, state in zip(generators, start, strict=True):
-                    generator.set_state(state)
-                return run(inputs, dict(sizes))
+        def torchs_sketches(inputs: Sequence[Any]) -> Sketches:
+            rewind()
+            return self._sketches(self._gathered(in_torch(list(inputs), dict(sizes))))
 
-        failure, actual = None, []
+        with not_sampled():  # Its work is not the step's.
+            expected = torchs_sketches(arguments)
+        rewind()
         try:
-            actual = from_the_start(on_ort, list(given))
+            outputs = self._gathered(on_ort(list(arguments), bindings))
         except RunError as error:
-            failure = f"it failed where torch did not: {error}"
-        with not_sampled():  # Its work is not the step's, and it calls many operators for each output.
-            expected = in_torch(arguments, bindings)
-            difference = failure or self._difference(actual, expected, expected)
-            if difference and not failure:
+            difference: str | None = f"it failed where torch did not: {error}"
+        else:
+            with not_sampled():
+                actual = self._sketches(outputs)
+                if not self._difference(actual, expected, expected):
+                    self.run = on_ort
+                    arguments.clear()
+                    return self._as_a_run_gives(outputs)
+                del outputs
                 # A deep network amplifies rounding. So see how far torch's own results move with the inputs' last bits.
-                moved = from_the_start(in_torch, _perturbed(given, self._reference.epsilon))
+                moved = torchs_sketches(_perturbed(arguments, self._reference.epsilon))
                 difference = self._difference(actual, expected, moved)
         if difference:
             self._on_difference(difference)
-            self.run, self.sessions = in_torch, 0
-            return expected
-        self.run = on_ort
-        return actual
+            self.sessions = 0
+        self.run = in_torch if difference else on_ort
+        rewind()
+        return self.run(arguments, bindings)
 
-    def _difference(self, actual: Sequence[Any], expected: Sequence[Any], moved: Sequence[Any]) -> str | None:
-        epsilon, compared = self._reference.epsilon, self._reference.compared
+    def _gathered(self, found: Any) -> list[Any]:
+        if not self._stages:
+            return list(found)
+        outputs: list[Any] = [None] * len(self.plan.outputs)
+        for stage, values in zip(self._stages, found, strict=True):
+            for position, value in zip(stage.outputs, values, strict=True):
+                outputs[position] = value
+        return outputs
+
+    def _as_a_run_gives(self, outputs: list[Any]) -> Any:
+        # Autograd copies a gradient that anything else still holds.
+        ready = deque([outputs[position] for position in stage.outputs] for stage in self._stages)
+        return (ready.popleft() for _ in self._stages) if self._stages else outputs
+
+    def _sketches(self, outputs: Sequence[Any]) -> Sketches:
+        return {position: Sketch.of(outputs[position]) for position in self._reference.compared}
+
+    def _difference(self, actual: Sketches, expected: Sketches, moved: Sketches) -> str | None:
+        epsilon = self._reference.epsilon
         # A gradient that is zero on paper is all rounding, of terms about as large as the other outputs.
-        sizes = [_size(expected[position]) for position in compared if expected[position].is_floating_point()]
+        sizes = [each.size for each in expected.values() if each.is_inexact]
         noise = 8 * epsilon * statistics.median_low(sizes) if sizes else 0.0
-        for position in compared:
-            if difference := _compare(actual[position], expected[position], moved[position], math.sqrt(epsilon), noise):
+        for position, theirs in expected.items():
+            if difference := _compare(actual[position], theirs, moved[position], math.sqrt(epsilon), noise):
                 return f"output {position} {difference}"
         return None
+
+
+def _rewinding(device: torch.device) -> Callable[[], None]:
+    """A function that puts the random generators back as they are now."""
+    generators = [torch.default_generator]
+    generators += [] if device.index is None else [torch.cuda.default_generators[device.index]]
+    states = [generator.get_state() for generator in generators]
+
+    def rewind() -> None:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    return rewind
 
 
 def _perturbed(arguments: Sequence[Any], epsilon: float) -> list[Any]:
@@ -97,46 +137,15 @@ def _perturbed(arguments: Sequence[Any], epsilon: float) -> list[Any]:
     return [perturb(x) if real else x for x, real in zip(arguments, is_real, strict=True)]
 
 
-def _compare(actual: Tensor, expected: Tensor, moved: Tensor, tolerance: float, noise: float) -> str | None:
+def _compare(actual: Sketch, expected: Sketch, moved: Sketch, tolerance: float, noise: float) -> str | None:
     if actual.shape != expected.shape:
         return f"has shape {list(actual.shape)}, and torch's has {list(expected.shape)}"
-    has_moved = moved is not expected and moved.shape == expected.shape
-    error = _distance(actual, expected)
-    allowed = _MOVEMENTS_ALLOWED * _distance(moved, expected) if has_moved else 0.0
-    if not _is_inexact(expected):
+    error = actual.distance(expected)
+    allowed = _MOVEMENTS_ALLOWED * moved.distance(expected) if moved.shape == expected.shape else 0.0
+    if not expected.is_inexact:
         # Rounding may tip a rare comparison or tie the other way.
         return f"differs from torch's in {error:.1%} of its elements" if error > tolerance + allowed else None
-    for ours, theirs in _pieces(actual, expected):
-        special = ~(ours.isfinite() & theirs.isfinite())
-        if not torch.allclose(ours[special], theirs[special], equal_nan=True):
-            return "has infinities or NaNs where torch's has other values"
-    size = _size(expected)
-    is_off = error > tolerance * size + noise + allowed
-    return f"is off by {error:.2g} where torch's is of size {size:.2g}" if is_off else None
-
-
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
-def _pieces(first: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Logits are too large for more temporaries of their size. torch may give statistics a wider dtype than traced."""
-    for piece in zip(*(x.to_dense().flatten().split(_PIECE) for x in (first, *others)), strict=True):
-        yield tuple(x.to(first.dtype) for x in piece)
-
-
-def _distance(a: Tensor, b: Tensor) -> float:
-    """The size of the difference, or for integers the share of elements that differ."""
-    if _is_inexact(b):
-        return _root_mean_square((x - y for x, y in _pieces(a, b)), a.numel())
-    return sum(int((x != y).sum()) for x, y in _pieces(a, b)) / max(a.numel(), 1)
-
-
-def _size(x: Tensor) -> float:
-    return _root_mean_square((piece for (piece,) in _pieces(x)), x.numel())
-
-
-def _root_mean_square(pieces: Iterable[Tensor], count: int) -> float:
-    """Of the finite elements."""
-    norms = (torch.linalg.vector_norm(x.abs().nan_to_num(0.0, 0.0), dtype=torch.float64) for x in pieces)
-    return math.hypot(*map(float, norms)) / math.sqrt(max(count, 1))
+    if actual.non_finite != expected.non_finite:
+        return "has infinities or NaNs where torch's has other values"
+    is_off = error > tolerance * expected.size + noise + allowed
+    return f"is off by {error:.2g} where torch's is of size {expected.size:.2g}" if is_off else None

@@ -92,7 +92,8 @@ class Runner:
         hooks = GradientHooks(self.inner_uses)
         if self.stages:
             relay = Relay(arguments)
-            results: Sequence[Any] = _apply(self, hooks, relay, relay.link(self.stages, self.activations))
+            chain = relay.link(self.stages, self.activations, self.forward.plan.device)
+            results: Sequence[Any] = _apply(self, hooks, relay, chain)
         else:
             results = _apply(self, hooks, None, *arguments)
         hooks.start(results)

@@ -24,13 +24,13 @@ class Relay:
         """Until forward takes them."""
         self._passes: dict[int, Iterator[Sequence[Any]]] = {}
 
-    def link(self, stages: Sequence[Stage], activations: Sequence[int]) -> torch.Tensor | None:
+    def link(self, stages: Sequence[Stage], activations: Sequence[int], device: torch.device) -> torch.Tensor | None:
         """A tensor whose history is a node for each stage, and then that stage's arguments."""
         token = None
         for stage in reversed(stages):
             given = [self.arguments[position] for position in stage.outputs]
             watched = [rank for rank, position in enumerate(stage.outputs) if position in activations]
-            token = _apply(self, watched, token, *given)
+            token = _apply(self, watched, device, token, *given)
         return token
 
     def start(self, gradients: Iterator[Sequence[Any]]) -> None:
@@ -50,16 +50,19 @@ class Relay:
 
 class ORTGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, relay: Relay, watched: Sequence[int], later: Any, *arguments: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: Any, relay: Relay, watched: Sequence[int], device: torch.device, later: Any, *arguments: torch.Tensor
+    ) -> torch.Tensor:
         ctx.relay, ctx.count, ctx.input_hooks = relay, len(arguments), InputHooks(arguments, watched)
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device="cpu")
+        # Autograd runs a node in the thread of its result's device, and on the stream that forward had there.
+        return torch.empty(0, device=device)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Any, ...]:
         gradients = ctx.relay.advance() or [None] * ctx.count
         ctx.input_hooks.shield(ctx, gradients)
-        return None, None, None, *gradients
+        return None, None, None, None, *gradients
 
 
 keep_in_python(cast(FunctionType, ORTGradients.backward))

@@ -23,10 +23,6 @@ from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.utils import _get_error_on_graph_break as get_error_on_graph_break
 from torch._dynamo.utils import _set_error_on_graph_break as set_error_on_graph_break
 
-# Splitting a graph at DDP's buckets.
-from torch._dynamo.backends.distributed import DDPOptimizer
-from torch._dynamo.utils import get_optimize_ddp_mode
-
 # Learning which frame is being converted, why, and where it breaks.
 from torch._dynamo.callback import CallbackArgs, callback_handler
 from torch._dynamo.guards import get_guard_fail_reason_helper

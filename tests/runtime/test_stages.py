@@ -1,21 +1,30 @@
 """A large graph hands on its gradients while its backward is still running."""
 
+import contextlib
 import sys
 
 import pytest
+import simulator
 import torch
 from eager_kit import assert_as_eager, error_of
 from torch import nn
 
 from ort_strategy import ORTModule
-from ort_strategy.passes import scheduling, stages
+from ort_strategy.backends import CudaBackend, OnnxBackend
+from ort_strategy.backends.cuda import PluginProvider
+from ort_strategy.passes import scheduling
 from ort_strategy.runtime.session import Session
 
 
-@pytest.fixture(autouse=True)
-def _fine_stages(monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_BYTES", 100)
+@pytest.fixture(autouse=True, params=["cpu", "the GPU's provider"])
+def _fine_stages(request, monkeypatch):
+    for backend in (OnnxBackend, CudaBackend):
+        monkeypatch.setattr(backend, "least_stage_bytes", 100)
     monkeypatch.setattr(scheduling, "_SPENT_ACTIVATIONS_PER_SESSION", 1)
+    if request.param != "cpu" and (obstacle := PluginProvider().obstacle()):
+        pytest.skip(obstacle)
+    with contextlib.nullcontext() if request.param == "cpu" else simulator.pretend_device():
+        yield
 
 
 class Deep(nn.Module):
@@ -36,14 +45,17 @@ def rows():
 
 def test_gradients_arrive_between_sessions_and_are_not_copied(monkeypatch):
     model, events, run, addresses = Deep(), [], Session.run, {}
-    loss = ORTModule(model)(rows())[0].sum()
+    wrapped = ORTModule(model)
     monkeypatch.setattr(Session, "run", lambda *args: events.append("session") or run(*args))
     for name, weight in model.named_parameters():
         weight.register_hook(lambda x, name=name: events.append(name) or addresses.update({name: x.data_ptr()}))
-    loss.backward()
+    for _ in range(2):  # On a GPU, the first call's wait for the comparison with torch.
+        events.clear()
+        model.zero_grad()
+        wrapped(rows())[0].sum().backward()
+        assert all(model.get_parameter(name).grad.data_ptr() == address for name, address in addresses.items())
     assert "session" in events[events.index("layers.3.weight") : events.index("layers.0.weight")]
     assert "spare.weight" not in events and model.spare.weight.grad is None
-    assert all(model.get_parameter(name).grad.data_ptr() == address for name, address in addresses.items())
 
 
 def accumulating(model):

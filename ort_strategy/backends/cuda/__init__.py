@@ -45,7 +45,7 @@ class CudaBackend:
     """For the stock operators of users' symbolics."""
     fuses: bool
     holds_halves = True
-    has_stages = False
+    least_stage_bytes = 24 * 2**20  # About one of DDP's buckets.
     reuses_sessions = False
 
     @classmethod

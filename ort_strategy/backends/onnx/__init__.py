@@ -32,7 +32,7 @@ class OnnxBackend:
     device = torch.device("cpu")
     fuses = False
     holds_halves = False
-    has_stages = True
+    least_stage_bytes = 8 * 2**20
     reuses_sessions = True
 
     @property

@@ -85,10 +85,10 @@ def test_ddp_reduces_some_gradients_while_backward_goes_on():
     address = f"tcp://127.0.0.1:{free_port()}"
     torch.distributed.init_process_group("nccl", init_method=address, rank=0, world_size=1)
     try:
-        eager = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(512, 512), nn.Tanh()))).cuda()
-        x, sessions_at_reduction = torch.randn(8, 512, device="cuda"), []
+        eager = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Linear(2048, 2048), nn.Tanh()))).cuda()
+        x, sessions_at_reduction = torch.randn(8, 2048, device="cuda"), []
         expected = [gradient.clone() for gradient in step(eager, x)[1]]
-        model = DistributedDataParallel(ORTModule(eager, {"strict": True}), bucket_cap_mb=2)
+        model = DistributedDataParallel(ORTModule(eager, {"strict": True}))
 
         def reduce(group, bucket):
             sessions_at_reduction.append(report().ort_calls)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ort_strategy import ORTModule, report
+from ort_strategy.backends import CudaBackend
 
 pytestmark = needs_gpu
 
@@ -139,7 +140,9 @@ def test_results_live_in_torchs_memory():
     assert torch.cuda.memory_allocated() == before
 
 
-def test_work_goes_on_the_current_stream():
+@pytest.mark.parametrize("least_stage_bytes", [2**20, 1])
+def test_work_goes_on_the_current_stream(monkeypatch, least_stage_bytes):
+    monkeypatch.setattr(CudaBackend, "least_stage_bytes", least_stage_bytes)
     pair, x = Pair(Net().cuda(), strict=True), torch.randn(5, 4, device="cuda")
     pair.check(x)
     torch.cuda.synchronize()
@@ -220,3 +223,26 @@ def test_each_replay_has_results_of_its_own_and_follows_a_moved_parameter():
     for model in pair:
         model.first.weight.data = model.first.weight.data * 2
     pair.check(xs[0])
+
+
+def test_a_triton_kernel_runs_between_two_graphs():
+    triton = pytest.importorskip("triton")
+
+    @triton.jit
+    def double(x, count, BLOCK: triton.language.constexpr):
+        places = triton.language.arange(0, BLOCK)
+        triton.language.store(x + places, 2 * triton.language.load(x + places, places < count), places < count)
+
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            double[(1,)](y := x.clone(), y.numel(), 64)
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    pair = Pair(Net(lambda self, h: Double.apply(h)).cuda())
+    pair.check(torch.randn(5, 4, device="cuda"))
+    assert "A Triton kernel" in str(pair.report)

@@ -19,6 +19,8 @@ from ort_strategy.backends import cuda
 from ort_strategy.backends.aten import calls
 from ort_strategy.backends.cuda import nvrtc, provider
 from ort_strategy.errors import ORTWarning
+from ort_strategy.runtime.session import Session
+from ort_strategy.runtime.sketches import Sketch
 
 
 @torch.library.custom_op("provider_tests::probe", mutates_args=())
@@ -110,6 +112,14 @@ def test_backward_frees_each_activation_after_its_last_use(device):
     loss.backward()
     assert alive[-1] == [False, False]
     assert report(module).ort_calls == 4
+
+
+def test_the_first_call_never_holds_the_outputs_of_both_runs(device, monkeypatch):
+    outputs, alive, sketch, run = [], [], Sketch.of, Session.run
+    monkeypatch.setattr(Sketch, "of", lambda x: outputs.append(weakref.ref(x.untyped_storage())) or sketch(x))
+    monkeypatch.setattr(Session, "run", lambda *args: alive.append([x() is not None for x in outputs]) or run(*args))
+    ORTModule(Calls(lambda x: (x.sin(), x.cos())), {"strict": True})(torch.randn(5, device=device))
+    assert alive == [[False, False]]
 
 
 @pytest.mark.filterwarnings("ignore:These run in torch")
