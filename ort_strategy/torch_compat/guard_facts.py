@@ -86,7 +86,7 @@ _READERS_BY_KINDS: dict[str, Reader] = {
     "SEQUENCE_LENGTH EMPTY_NN_MODULE_HOOKS_DICT": len,
     "DICT_KEYS_MATCH MAPPING_KEYS_CHECK": _keys,
     "DICT_VERSION": lambda x: constant(list(x.items())),
-    "DUPLICATE_INPUT": lambda x, source_b: x is source_b,
+    "DUPLICATE_INPUT distinct_objects": lambda x, source_b: x is source_b,
     "TENSOR_MATCH": _tensor,
 }
 _READERS = {kind: reader for kinds, reader in _READERS_BY_KINDS.items() for kind in kinds.split()}

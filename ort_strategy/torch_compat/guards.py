@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder
-from torch._guards import Guard, GuardsSet
+from torch._guards import Guard, GuardsSet, Source
 
 from ort_strategy.torch_compat.private import IS_BEFORE_2_13
 
@@ -46,3 +46,9 @@ def clear_guards(guards: GuardsSet) -> None:
         guards.clear()
     else:
         vars(guards).update(vars(GuardsSet()))
+
+
+def distinct_objects(builder: GuardBuilder, guard: Guard, source_b: Source) -> None:
+    """Builds the opposite of Dynamo's `DUPLICATE_INPUT`."""
+    condition = f"{builder.arg_ref(guard)} is not {builder.arg_ref(source_b.name)}"
+    builder.add_python_lambda_leaf_guard_to_root([condition], [condition])

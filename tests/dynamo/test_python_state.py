@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 import random
 import threading
 import types
@@ -250,3 +251,59 @@ def test_the_isinstance_of_torchscript_ends_no_graph():
         return self.second(self.first(x) * (2 if torch.jit.isinstance(x, torch.Tensor) else 3))
 
     assert not assert_as_eager(lambda: Body(forward), steps).graph_breaks
+
+
+class Plain:
+    pass
+
+
+@pytest.mark.parametrize("make", [Plain, list, dict, torch.nn.Tanh])
+@pytest.mark.parametrize(
+    "are_one",
+    [lambda a, b: a is b, operator.is_not, lambda a, b: a != b, lambda a, b: a in [b], lambda a, b: (a,) == (b,)],
+)
+def test_two_objects_that_become_one(make, are_one):
+    def script(model):
+        inner = getattr(model, "module", model)
+        before = steps(model, 2)
+        inner.pair[1] = inner.pair[0]
+        return before, steps(model, 1)
+
+    def forward(self, x):
+        return self.first(x) if are_one(*self.pair) else self.second(x)
+
+    assert not assert_as_eager(lambda: Body(forward, pair=[make(), make()]), script).graph_breaks
+
+
+def entered_after_a_break(self, x, make):
+    mode, first = make(), self.first(x)
+    torch._dynamo.graph_break()
+    second = self.second(first)
+    with mode:
+        third = self.first(second)
+    return first, second, third, self.second(x)
+
+
+def kept_for_later(self, x, make):
+    self.mode, first = make(), self.first(x)
+    with self.mode:
+        return first, self.second(first)
+
+
+def entered_under_another_mode(self, x, make):
+    mode = make()
+    with torch.no_grad():
+        with mode:
+            first = self.first(x)
+        return first, self.second(x)
+
+
+@pytest.mark.parametrize("make", [torch.no_grad, torch.enable_grad, lambda: torch.set_grad_enabled(False)])
+@pytest.mark.parametrize("forward", [entered_after_a_break, kept_for_later, entered_under_another_mode])
+def test_a_grad_mode_that_is_not_entered_where_it_is_made(forward, make):
+    def script(model):
+        with torch.enable_grad():
+            results = model(rows())
+            return results, [y.requires_grad for y in results], torch.is_grad_enabled()
+
+    assert_as_eager(lambda: Body(functools.partial(forward, make=make)), script)
