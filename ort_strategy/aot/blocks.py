@@ -12,9 +12,11 @@ from torch import Tensor, fx, nn
 
 from ort_strategy.aot.conversion import module_name
 from ort_strategy.aot.joint import Joint
-from ort_strategy.ir import Graph, Node, Origin, Value, values_in
+from ort_strategy.aot.weights import HiddenWeight, WeightsNeeded
+from ort_strategy.ir import Graph, Node, Origin, Signature, Value, values_in
 from ort_strategy.ir.graph import substitute
 from ort_strategy.ir.layout import root_of
+from ort_strategy.runtime.sizes import readings
 from ort_strategy.torch_compat.aot import apart_from_trace
 from ort_strategy.torch_compat.modes import computing_mode
 from ort_strategy.torch_compat.private import suggest_memory_format
@@ -27,11 +29,19 @@ _library.define("block_backward(int call, Tensor saved, Tensor[] gradients) -> T
 _BLOCK, _BLOCK_BACKWARD = torch.ops.ort_strategy.block.default, torch.ops.ort_strategy.block_backward.default
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Call:
     joint: Joint
     paths: tuple[str, str]
     """Of the module that was traced, and of the one that is called."""
+    hidden: dict[int, int]
+    """For each of the block's inputs that is a hidden weight, its position among those of the whole graph."""
+    has_backward: bool = False
+
+    @property
+    def gradient_examples(self) -> list[Tensor | None]:
+        """As the graph around the block sees them."""
+        return [None if slot in self.hidden else x for slot, x in enumerate(self.joint.gradient_examples)]
 
 
 _calls: ContextVar[list[_Call]] = ContextVar("calls")
@@ -55,13 +65,18 @@ class Block(nn.Module):
         self._joints: dict[Hashable, Joint | None] = {}
 
     def forward(self, path: str, *inputs: Any) -> Sequence[Tensor]:
-        key = computing_mode(), *map(_kind, inputs)
+        hidden = {slot: x.position for slot, x in enumerate(inputs) if isinstance(x, HiddenWeight)}
+        examples = [x.tensor if isinstance(x, HiddenWeight) else x for x in inputs]
+        key = computing_mode(), *map(_kind, examples)
         if key not in self._joints:
-            self._joints[key] = self._trace(inputs)
-        if (joint := self._joints[key]) is None:
+            self._joints[key] = self._trace(examples)
+        joint = self._joints[key]
+        if hidden and (joint is None or not hidden.keys().isdisjoint(joint.signature.mutated)):
+            raise WeightsNeeded
+        if joint is None:
             return fx.Interpreter(self._subgraph).run(*inputs)
         calls, changed = _calls.get(), [inputs[position] for position in joint.signature.mutated]
-        calls.append(_Call(joint, (module_name(self._path), module_name(path))))
+        calls.append(_Call(joint, (module_name(self._path), module_name(path)), hidden))
         results = _BlockFunction.apply(len(calls) - 1, *inputs)
         for old, new in zip(changed, results, strict=False):
             old.copy_(new)
@@ -87,14 +102,15 @@ class _BlockFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        joint = _calls.get()[ctx.call].joint
+        call = _calls.get()[ctx.call]
+        joint, call.has_backward = call.joint, True
         given = [gradients[position] for position in joint.signature.differentiable]
         formats = map(suggest_memory_format, joint.tangent_examples)
         tangents = [x.contiguous(memory_format=each) for x, each in zip(given, formats, strict=True) if x is not None]
         if len(tangents) < len(given):
             raise NotImplementedError("a result of a block gets no gradient")
         found = iter(_BLOCK_BACKWARD(ctx.call, ctx.saved, tangents))
-        return None, *(None if x is None else next(found) for x in joint.gradient_examples)
+        return None, *(None if x is None else next(found) for x in call.gradient_examples)
 
 
 @torch.library.register_fake(_BLOCK, lib=_library)
@@ -104,7 +120,7 @@ def _results(call: int, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 @torch.library.register_fake(_BLOCK_BACKWARD, lib=_library)
 def _gradients(call: int, saved: Tensor, gradients: Sequence[Tensor]) -> list[Tensor]:
-    return [_like(x) for x in _calls.get()[call].joint.gradient_examples if x is not None]
+    return [_like(x) for x in _calls.get()[call].gradient_examples if x is not None]
 
 
 def _like(x: Tensor) -> Tensor:
@@ -123,23 +139,35 @@ def _kind(x: Any) -> Hashable:
     return _is_plain(x) and (x.dtype, x.device, x.requires_grad, layout_expressions(x))
 
 
-def inline_blocks(graph: Graph, symbols: Collection[sympy.Symbol]) -> None:
-    """`symbols` are those that the graph can read off its inputs."""
-    calls, converted = _calls.get(), dict[Joint, Graph]()
+def inline_blocks(graph: Graph, signature: Signature) -> None:
+    """That also gives each hidden weight its place among the inputs, and its gradient one among the outputs."""
+    calls, converted, symbols = _calls.get(), dict[Joint, Graph](), readings(graph.inputs[: signature.arguments])
     instances: dict[Value, _Instance] = {}
+    unfinished = {number for number, call in enumerate(calls) if call.has_backward and call.hidden}
 
     def rule(node: Node) -> Sequence[Any] | None:
         if node.op is _BLOCK_BACKWARD:
-            return instances[node.args[1]].backward(node.args[2])
+            found, hidden = instances[node.args[1]].backward(node.args[2]), calls[node.args[0]].hidden
+            unfinished.discard(node.args[0])
+            for slot, position in hidden.items():
+                graph.outputs[signature.results + position] = found[slot]
+            return [x for slot, x in enumerate(found) if x is not None and slot not in hidden]
         if node.op is not _BLOCK:
             return None
         call, saved = calls[node.args[0]], node.outputs[-1]
         if call.joint not in converted:
             converted[call.joint] = _block_graph(call.joint, symbols)
-        instances[saved] = _Instance(graph, converted[call.joint], call, len(instances))
-        return [*instances[saved].forward(node.args[1]), saved]
+        block, visible = converted[call.joint], iter(node.args[1])
+        for slot, position in call.hidden.items():
+            graph.inputs[position] = Value(block.inputs[slot].type)
+        slots = (slot for slot, x in enumerate(block.inputs[: call.joint.signature.arguments]) if isinstance(x, Value))
+        arguments = [graph.inputs[call.hidden[slot]] if slot in call.hidden else next(visible) for slot in slots]
+        instances[saved] = _Instance(graph, block, call, len(instances))
+        return [*instances[saved].forward(arguments), saved]
 
     graph.rewrite(rule)
+    if unfinished:
+        raise WeightsNeeded  # A block's backward gave only hidden gradients, and so was taken for dead code.
 
 
 def _block_graph(joint: Joint, symbols: Collection[sympy.Symbol]) -> Graph:
@@ -165,9 +193,9 @@ class _Instance:
         self._copy(self._block.inputs[: self._signature.arguments], arguments, backward=False)
         return substitute(self._block.outputs[: self._signature.results], self._copies)
 
-    def backward(self, tangents: Sequence[Value]) -> list[Value]:
+    def backward(self, tangents: Sequence[Value]) -> list[Value | None]:
         self._copy(self._block.inputs[self._signature.arguments :], tangents, backward=True)
-        return substitute(values_in(self._block.outputs[self._signature.results :]), self._copies)
+        return substitute(self._block.outputs[self._signature.results :], self._copies)
 
     def _copy(self, inputs: Sequence[Any], given: Sequence[Value], backward: bool) -> None:
         copies = self._copies

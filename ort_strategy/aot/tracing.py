@@ -14,10 +14,10 @@ from torch import fx, nn
 from ort_strategy.aot.blocks import Block, inline_blocks, tracing_blocks
 from ort_strategy.aot.joint import Joint
 from ort_strategy.aot.outlining import outline
+from ort_strategy.aot.weights import WeightsNeeded, hide_weights
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Signature
 from ort_strategy.runtime.autocast import autocast_restored_on_error
-from ort_strategy.runtime.sizes import readings
 from ort_strategy.torch_compat.operators import overriding
 from ort_strategy.torch_compat.patches.operators import MENDED_OPERATORS, linalg_errors_kept
 from ort_strategy.torch_compat.patches.speedups import quick_tracing
@@ -154,14 +154,21 @@ def _by_blocks(
     differentiate_block = functools.partial(Joint, decompositions=decompositions, is_block=True)
     if (outlined := outline(module, functools.partial(Block, differentiate_block))) is None:
         return None
-    try:
+
+    def differentiate(given: Sequence[Any]) -> tuple[Joint, Graph]:
         with tracing_blocks(), autocast_restored_on_error(), torch.set_grad_enabled(torch.is_grad_enabled()):
-            joint = Joint(outlined, inputs, decompositions)
-            graph = joint.convert()
-            inline_blocks(graph, readings(graph.inputs[: joint.signature.arguments]))
+            joint = Joint(outlined, given, decompositions)
+            if joint.wrappers and given is not inputs:  # They merge inputs, which moves the others.
+                raise WeightsNeeded
+            inline_blocks(graph := joint.convert(), joint.signature)
+        return joint, graph
+
+    try:
+        with contextlib.suppress(WeightsNeeded):
+            return differentiate(hide_weights(outlined, inputs))
+        return differentiate(inputs)
     except RestartAnalysis:
         raise
     except Exception:  # If the graph is at fault, that shows again.
         _log.info("Repeated blocks are traced one by one", exc_info=True)
         return None
-    return joint, graph

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ort_strategy.aot.joint import Joint
+from ort_strategy.aot.weights import HiddenWeight
 from ort_strategy.torch_compat.repeats.template import Template
 
 DEPTH = 6
@@ -120,6 +121,60 @@ def test_like_blocks_are_traced_once(case, counts):
     report = assert_as_eager(lambda: Stack(**ALIKE[case]), lambda model: steps(model, 2))
     assert (report.exports, report.arithmetic.outside) == (1, 0)
     assert counts == {"copied": DEPTH - 2, "differentiated": 2}
+
+
+def with_norms_cut_off(model):
+    """The first weight of each block gets no gradient, and nor does the input of the first block."""
+    model.first.requires_grad_(False)
+    for block in model.blocks:
+        block.norm.register_forward_hook(lambda module, inputs, y: y.detach())
+
+
+def with_decaying_weights(model):
+    for block in model.blocks:
+        block.decaying = nn.Parameter(torch.ones(5), requires_grad=False)
+
+
+def sharing_memory(model):
+    flat = torch.randn(DEPTH, 8)
+    for block, row in zip(model.blocks, flat, strict=True):
+        block.up.bias = nn.Parameter(row)
+
+
+WEIGHTS = {
+    "usual": ({}, [5 * DEPTH]),
+    "frozen": ({"change": lambda model: [block.norm.requires_grad_(False) for block in model.blocks]}, [5 * DEPTH]),
+    "read elsewhere": ({"loop": lambda m, x: in_turn(m, x) * m.blocks[2].down.bias}, [5 * DEPTH - 1]),
+    "sharing memory": ({"change": sharing_memory}, [5 * DEPTH, 0]),
+    "first without a gradient": ({"change": with_norms_cut_off}, [5 * DEPTH, 0]),
+    "changed": ({"extra": lambda b, x: x + b.decaying.mul_(0.5), "change": with_decaying_weights}, [6 * DEPTH, 0]),
+    "result is a view": ({"extra": lambda block, x: x.repeat(1, 2)[:, 1:6]}, [5 * DEPTH, 0]),
+}
+
+
+@pytest.mark.parametrize("case", [x if "first" in x else pytest.param(x, marks=pytest.mark.slow) for x in WEIGHTS])
+def test_the_trace_around_blocks_sees_only_the_weights_that_it_needs(case, monkeypatch):
+    def trace(joint, module, inputs, *args, **kwargs):
+        hidden.extend([] if kwargs.get("is_block") else [sum(isinstance(x, HiddenWeight) for x in inputs)])
+        original(joint, module, inputs, *args, **kwargs)
+
+    hidden, original, (arguments, expected) = [], Joint.__init__, WEIGHTS[case]
+    monkeypatch.setattr(Joint, "__init__", trace)
+    assert_as_eager(lambda: Stack(**arguments), lambda model: (steps(model, 2), list(model.parameters())))
+    assert hidden == expected
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ort_strategy.ORTWarning")
+def test_a_change_in_place_reaches_a_blocks_weight_that_shares_its_memory():
+    def share(model):
+        model.register_buffer("alias", model.blocks[3].down.bias.data)
+
+    def loop(model, x):
+        model.alias.add_(1)
+        return in_turn(model, x)
+
+    assert_as_eager(lambda: Stack(loop=loop, change=share), lambda model: steps(model, 2), on_ort=False)
 
 
 def test_blocks_of_different_widths_get_no_trace_of_their_own(counts):
