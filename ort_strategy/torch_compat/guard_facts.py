@@ -11,6 +11,7 @@ import torch
 from torch._dynamo import trace_rules
 from torch._guards import Guard, Source
 
+from ort_strategy.torch_compat.modules import has_no_hooks
 from ort_strategy.torch_compat.sources import MISSING, Values
 
 Reader = Callable[..., Any]
@@ -84,6 +85,7 @@ _READERS_BY_KINDS: dict[str, Reader] = {
     "DICT_CONTAINS DICT_NOT_CONTAINS": lambda x, key, **_: dict.__contains__(x, key),
     "SET_CONTAINS SET_NOT_CONTAINS": lambda x, key, **_: key in x,
     "SEQUENCE_LENGTH EMPTY_NN_MODULE_HOOKS_DICT": len,
+    "no_hooks": has_no_hooks,
     "DICT_KEYS_MATCH MAPPING_KEYS_CHECK": _keys,
     "DICT_VERSION": lambda x: constant(list(x.items())),
     "DUPLICATE_INPUT distinct_objects": lambda x, source_b: x is source_b,

@@ -7,6 +7,7 @@ from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, GuardsSet, Source
 
+from ort_strategy.torch_compat.modules import has_no_hooks
 from ort_strategy.torch_compat.private import IS_BEFORE_2_13
 
 _SHORTCUTS = (
@@ -38,7 +39,8 @@ def distrust_dict_tags(builder: GuardBuilder) -> None:
                 return manager_of(cast(GuardBuilder, reference()), guard)
 
         vars(builder)["get_guard_manager"] = with_settings  # It holds the frame's locals, so it must not be in a cycle.
-        vars(builder.guard_manager)["find_tag_safe_roots"] = lambda: None
+    # Nor does a new hook change a module's own dictionary.
+    vars(builder.guard_manager)["find_tag_safe_roots"] = lambda: None
 
 
 def clear_guards(guards: GuardsSet) -> None:
@@ -52,3 +54,9 @@ def distinct_objects(builder: GuardBuilder, guard: Guard, source_b: Source) -> N
     """Builds the opposite of Dynamo's `DUPLICATE_INPUT`."""
     condition = f"{builder.arg_ref(guard)} is not {builder.arg_ref(source_b.name)}"
     builder.add_python_lambda_leaf_guard_to_root([condition], [condition])
+
+
+def no_hooks(builder: GuardBuilder, guard: Guard) -> None:
+    """Builds a guard on a module, in place of one on each of its tables."""
+    text = f"not {guard.name}._forward_hooks"
+    builder.get_guard_manager(guard).add_lambda_guard(has_no_hooks, [text], guard.user_stack)

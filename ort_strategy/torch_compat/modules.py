@@ -47,6 +47,18 @@ def own_hook_tables(module: nn.Module) -> list[HookTable]:
     return [getattr(module, name) for name in _HOOK_TABLES]
 
 
+def has_no_hooks(module: nn.Module) -> bool:
+    """Every step asks this of every module, so it has no loop."""
+    return not (
+        module._forward_pre_hooks
+        or module._forward_pre_hooks_with_kwargs
+        or module._forward_hooks
+        or module._forward_hooks_with_kwargs
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
 def global_hook_tables() -> list[HookTable]:
     return [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 

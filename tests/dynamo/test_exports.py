@@ -293,11 +293,12 @@ def test_many_models_do_not_share_a_limit(wrap):
 
 
 @either_entry
-@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward"])
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
 def test_a_late_hook_fires_until_it_is_removed(wrap, kind):
     hook = {
         "forward_pre": lambda module, args: (args[0] * 2,),
         "forward": lambda module, args, output: output + 1,
+        "full_backward_pre": lambda module, grad_output: (grad_output[0] * 3,),
         "full_backward": lambda module, grad_input, grad_output: (grad_input[0] * 3,),
     }[kind]
     pair = Pair(Net(), wrap)

@@ -11,6 +11,7 @@ from torch._dynamo.source import LocalSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from ort_strategy.dynamo import guards
 from ort_strategy.torch_compat.patches import speedups
 from ort_strategy.torch_compat.shapes import expression_of
 
@@ -73,3 +74,10 @@ def test_a_comparison_that_bounds_settle_holds_for_every_size(least):
             elif operation is torch.sym_max and result in (known := [expression_of(a), expression_of(b)]):
                 assert all(max(x[i], x[j]) == x[(i, j)[known.index(result)]] for x in samples), (a, b)
     assert settled > 50
+
+
+def test_a_module_without_hooks_has_one_guard_for_that(monkeypatch):
+    kinds, clear = [], guards.clear_guards
+    monkeypatch.setattr(guards, "clear_guards", lambda x: kinds.extend(y.create_fn_name() for y in x) or clear(x))
+    Pair(Net()).check()
+    assert (kinds.count("no_hooks"), kinds.count("EMPTY_NN_MODULE_HOOKS_DICT")) == (3, 0)
