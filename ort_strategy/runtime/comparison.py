@@ -145,7 +145,7 @@ def _compare(actual: Sketch, expected: Sketch, moved: Sketch, tolerance: float, 
     if not expected.is_inexact:
         # Rounding may tip a rare comparison or tie the other way.
         return f"differs from torch's in {error:.1%} of its elements" if error > tolerance + allowed else None
-    if actual.non_finite != expected.non_finite:
+    if not torch.equal(actual.non_finite, expected.non_finite):
         return "has infinities or NaNs where torch's has other values"
     is_off = error > tolerance * expected.size + noise + allowed
     return f"is off by {error:.2g} where torch's is of size {expected.size:.2g}" if is_off else None

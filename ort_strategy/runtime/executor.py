@@ -27,6 +27,6 @@ class Executor:
         models = [step.model for step in plan.steps if isinstance(step, SessionStep)]
         uses, distinct = Counter(map(id, models)), {id(model): model for model in models}
         # Each result of a repeated block has others of its size, so none is outsized.
-        loaded = {key: model.load(options, before_backward and uses[key] == 1) for key, model in distinct.items()}
+        loaded = {key: x.load(options, before_backward and uses[key] == 1, len(models)) for key, x in distinct.items()}
         self.sessions = len(models)
         self.run = as_function(plan, lambda step: loaded[id(step.model)], stages)

@@ -27,8 +27,11 @@ class Model(Protocol):
     @property
     def serialised(self) -> bytes: ...
 
-    def load(self, options: Options, returns_pages: bool) -> SessionCall:
-        """Raises `UnsupportedError` if ONNX Runtime refuses it. `returns_pages` is for an outsized result."""
+    def load(self, options: Options, returns_pages: bool, sessions: int) -> SessionCall:
+        """Raises `UnsupportedError` if ONNX Runtime refuses it.
+
+        `returns_pages` is for an outsized result. `sessions` is the number that its plan runs, which share any budget.
+        """
 
 
 @dataclass(frozen=True)

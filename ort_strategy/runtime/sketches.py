@@ -19,21 +19,22 @@ class Sketch:
 
     shape: torch.Size
     numbers: Tensor
-    size: float = 0.0
+    size: float
     """The root mean square of the finite elements."""
-    non_finite: tuple[float, ...] = ()
-    """How many are NaN, and infinite in each direction."""
+    non_finite: Tensor
+    """Like sums of a code for each NaN and infinity, so that their kinds and places show."""
 
     @classmethod
     def of(cls, x: Tensor) -> "Sketch":
         elements = x.to_dense().flatten()
         if not (x.is_floating_point() or x.is_complex()):
-            return cls(x.shape, elements[:: len(elements) // _LENGTH | 1].to("cpu", copy=True))
+            sample = elements[:: len(elements) // _LENGTH | 1].to("cpu", copy=True)
+            return cls(x.shape, sample, 0.0, sample[:0])
         elements = torch.view_as_real(elements.resolve_conj()).flatten() if x.is_complex() else elements
         generator = torch.Generator(x.device).manual_seed(0)
-        summary = torch.stack([_summary(piece, generator) for piece in elements.split(_PIECE)]).sum(0).cpu()
-        squares, *non_finite = summary[_LENGTH:].tolist()
-        return cls(x.shape, summary[:_LENGTH], math.sqrt(squares / max(x.numel(), 1)), tuple(non_finite))
+        totals = torch.stack([_sums(piece, generator) for piece in elements.split(_PIECE)]).sum(0)
+        numbers, squares, codes = totals.cpu()
+        return cls(x.shape, numbers, math.sqrt(squares.sum() / max(x.numel(), 1)), codes)
 
     @property
     def is_inexact(self) -> bool:
@@ -46,10 +47,10 @@ class Sketch:
         return int(self.numbers.ne(other.numbers).sum()) / max(len(self.numbers), 1)
 
 
-def _summary(piece: Tensor, generator: torch.Generator) -> Tensor:
-    """The sums, followed by the sum of the squares and the counts of what is not finite."""
+def _sums(piece: Tensor, generator: torch.Generator) -> Tensor:
+    """Of the finite elements, of their squares, and of the codes of the others."""
     rows = torch.nn.functional.pad(piece.double(), (0, -len(piece) % _LENGTH)).view(-1, _LENGTH)
+    signs = torch.empty_like(rows).bernoulli_(generator=generator).mul_(2).sub_(1)
     finite = rows.nan_to_num(0.0, 0.0, 0.0)
-    signs = rows.new_empty(len(rows)).bernoulli_(generator=generator) * 2 - 1
-    counts = torch.stack([rows.isnan(), rows.isposinf(), rows.isneginf()]).sum((1, 2))
-    return torch.cat([signs @ finite, finite.square().sum()[None], counts])
+    codes = rows.nan_to_num(1.0, 2.0, 4.0).sub_(finite)
+    return torch.stack([(a * b).sum(0) for a, b in ((finite, signs), (finite, finite), (codes, signs))])

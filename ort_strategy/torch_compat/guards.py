@@ -27,7 +27,7 @@ GUARD_SETTINGS = {name: False for name in _SHORTCUTS if _MISSES_UNFREEZING and h
 
 
 def distrust_dict_tags(builder: GuardBuilder) -> None:
-    """`requires_grad_()` changes no dictionary, so a parameter that is unfrozen would get no gradient.
+    """`requires_grad_()` changes no dictionary, nor a new hook that of its module. So Dynamo's shortcuts miss them.
 
     A plain `torch.compile` builds its guards with the user's settings, so ours go on this builder alone.
     """
@@ -39,7 +39,6 @@ def distrust_dict_tags(builder: GuardBuilder) -> None:
                 return manager_of(cast(GuardBuilder, reference()), guard)
 
         vars(builder)["get_guard_manager"] = with_settings  # It holds the frame's locals, so it must not be in a cycle.
-    # Nor does a new hook change a module's own dictionary.
     vars(builder.guard_manager)["find_tag_safe_roots"] = lambda: None
 
 

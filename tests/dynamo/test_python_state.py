@@ -257,7 +257,7 @@ class Plain:
     pass
 
 
-@pytest.mark.parametrize("make", [Plain, list, dict, torch.nn.Tanh])
+@pytest.mark.parametrize("make", [Plain, list, dict, set, collections.deque, torch.nn.Tanh])
 @pytest.mark.parametrize(
     "are_one",
     [lambda a, b: a is b, operator.is_not, lambda a, b: a != b, lambda a, b: a in [b], lambda a, b: (a,) == (b,)],
@@ -272,7 +272,9 @@ def test_two_objects_that_become_one(make, are_one):
     def forward(self, x):
         return self.first(x) if are_one(*self.pair) else self.second(x)
 
-    assert not assert_as_eager(lambda: Body(forward, pair=[make(), make()]), script).graph_breaks
+    report = assert_as_eager(lambda: Body(forward, pair=[make(), make()]), script)
+    changes = are_one(make(), one := make()) != are_one(one, one)
+    assert not report.graph_breaks and report.exports == 1 + changes
 
 
 def entered_after_a_break(self, x, make):

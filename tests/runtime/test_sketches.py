@@ -20,8 +20,8 @@ def one_column(x):
     return torch.zeros_like(x).index_fill_(1, torch.tensor([5]), 1)
 
 
-@pytest.mark.parametrize("error_of", [torch.randn_like, one_element, one_column])
-@pytest.mark.parametrize("shape", [(3, 7), (4200, 1024)])
+@pytest.mark.parametrize("error_of", [torch.randn_like, torch.ones_like, one_element, one_column])
+@pytest.mark.parametrize("shape", [(3, 7), (512, 512), (4200, 1024)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_it_keeps_sizes_and_distances(error_of, shape, dtype):
     x = torch.randn(shape, dtype=dtype)
@@ -36,9 +36,13 @@ def test_it_is_the_same_however_a_tensor_is_stored():
         assert Sketch.of(x).distance(Sketch.of(other)) == 0
 
 
-def test_it_counts_what_is_not_finite_apart():
-    sketch = Sketch.of(torch.tensor([math.nan, math.inf, math.inf, 2.0]))
-    assert (sketch.non_finite, sketch.size) == ((1, 2, 0), 1.0)
+def test_it_shows_what_is_not_finite_apart_and_where_that_is():
+    mask = torch.full((300, 300), -math.inf).triu(1) + 2
+    sketch = Sketch.of(mask)
+    assert sketch.size == pytest.approx(size(mask.nan_to_num(0, 0, 0)))
+    assert torch.equal(sketch.non_finite, Sketch.of(mask * 3).non_finite)
+    for other in (mask.t(), -mask, mask * 0):
+        assert not torch.equal(sketch.non_finite, Sketch.of(other).non_finite)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bool])

@@ -49,7 +49,7 @@ def test_gradients_arrive_between_sessions_and_are_not_copied(monkeypatch):
     monkeypatch.setattr(Session, "run", lambda *args: events.append("session") or run(*args))
     for name, weight in model.named_parameters():
         weight.register_hook(lambda x, name=name: events.append(name) or addresses.update({name: x.data_ptr()}))
-    for _ in range(2):  # On a GPU, the first call's wait for the comparison with torch.
+    for _ in range(2):  # On a GPU, the first call hands on nothing until it has been compared with torch.
         events.clear()
         model.zero_grad()
         wrapped(rows())[0].sum().backward()

@@ -18,7 +18,7 @@ from ort_strategy.runtime.plan import SessionCall
 from ort_strategy.runtime.sizes import Bindings
 from ort_strategy.torch_compat.private import foreach_copy_, foreach_mul
 
-_MOST_COPIED_BYTES = 256 * 2**20
+_MOST_COPIED_BYTES = 256 * 2**20  # By all the sessions of a plan.
 _MOST_SHAPES = 16
 _CALLS_BEFORE_RECORDING = 2  # Libraries choose their algorithms and load their kernels on the first.
 
@@ -40,8 +40,8 @@ def can_replay(nodes: Sequence[Node], device: torch.device) -> bool:
 class GraphedSession:
     """A session that has a recording for each of its first few shapes."""
 
-    def __init__(self, session: SessionCall) -> None:
-        self._session = session
+    def __init__(self, session: SessionCall, sessions_in_plan: int) -> None:
+        self._session, self._most_copied_bytes = session, _MOST_COPIED_BYTES // sessions_in_plan
         self._calls: dict[Hashable, int] = {}
         self._recordings: dict[Hashable, _Recording] = {}
 
@@ -58,7 +58,7 @@ class GraphedSession:
             return self._session(tensors, bindings)
         inputs = list(tensors)
         results = self._session(tensors, bindings)
-        if _suits_a_recording(inputs, results):
+        if _suits_a_recording(inputs, results, self._most_copied_bytes):
             try:
                 self._recordings[key] = _Recording(self._session, inputs, bindings)
             except RuntimeError as error:
@@ -66,14 +66,14 @@ class GraphedSession:
         return results
 
 
-def _suits_a_recording(inputs: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> bool:
+def _suits_a_recording(inputs: Sequence[Tensor | None], results: Sequence[Tensor | None], most_copied: int) -> bool:
     given, made = ([x for x in tensors if x is not None] for tensors in (inputs, results))
     if not all(x.is_cuda for x in given + made):
         return False
     dtypes = {(_address(x), x.dtype) for x in made if _address(x)}
     addresses = {address for address, _ in dtypes}
     copied = sum(x.nbytes for x in given + made if not isinstance(x, nn.Parameter))
-    return len(dtypes) == len(addresses) and addresses.isdisjoint(map(_address, given)) and copied <= _MOST_COPIED_BYTES
+    return len(dtypes) == len(addresses) and addresses.isdisjoint(map(_address, given)) and copied <= most_copied
 
 
 class _Recording:

@@ -36,10 +36,10 @@ class ProviderModel:
     calls: tuple[TorchCall, ...]
     is_replayable: bool
 
-    def load(self, options: Options, returns_pages: bool) -> SessionCall:
+    def load(self, options: Options, returns_pages: bool, sessions: int) -> SessionCall:
         run: SessionCall = functools.partial(serving, self.calls, _LoadedModel(self).run)
         if options.cuda_graphs and self.is_replayable:
-            run = GraphedSession(run)
+            run = GraphedSession(run, sessions)
         return functools.partial(self._run, run)
 
     def _run(self, session: SessionCall, tensors: list[torch.Tensor], bindings: Bindings) -> list[torch.Tensor]:

@@ -51,7 +51,7 @@ class OnnxModel:
         is_ready = self.prepared.threads == threads
         return Session(self.prepared if is_ready else self.provider.prepare(self.serialised, threads), self.provider)
 
-    def load(self, options: Options, returns_pages: bool) -> SessionCall:
+    def load(self, options: Options, returns_pages: bool, sessions: int) -> SessionCall:
         run = _LoadedModel(self, options.skip_check, returns_pages).run
         return functools.partial(serving, self.calls, run) if self.calls else run
 

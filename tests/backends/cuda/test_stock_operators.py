@@ -80,6 +80,19 @@ def test_a_graph_that_differs_is_left_to_torchs_kernels(device, symbolic, op, wr
     assert any("on its first call" in fallback.reason for fallback in pair.report.fallbacks)
 
 
+@needs_stock
+@pytest.mark.parametrize("op", [TANH, TANH_BACKWARD], ids=["forward", "backward"])
+def test_a_graph_that_differs_draws_its_numbers_once(device, symbolic, op):
+    symbolic(op, lambda g, x, *_: g.op("Neg", x))
+    layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Tanh())
+    pair, x, results = Pair(layers.to(device), torch_rng=True), torch.randn(5, 4, device=device), []
+    with pytest.warns(ORTWarning, match="on its first call"):
+        for model in (pair.ort, pair.eager):
+            torch.manual_seed(0)
+            results.append([step(model, x), torch.rand(1, device=device)])
+    torch.testing.assert_close(*results)
+
+
 def test_rounding_that_a_network_amplifies_is_no_difference(device, symbolic):
     def chaotic(x):
         for _ in range(12):
