@@ -92,9 +92,9 @@ def recompile_reason() -> str | None:
     return get_metrics_context()._metrics.get("recompile_reason")
 
 
-def break_graph(reason: str) -> NoReturn:
-    """While tracing."""
-    exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+def break_graph(reason: str, cause: Exception | None = None) -> NoReturn:
+    """While tracing. A break whose `cause` is an error of the traced code stays out of the disk cache."""
+    exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[], **{"from_exc": cause} if cause else {})
 
 
 def known(variable: Any) -> Any:

@@ -100,11 +100,8 @@ def missing_names_stay_in_python() -> Patch:
     """From 2.14, Dynamo raises the `NameError` itself, with no guard."""
 
     def load(original: Callable[..., Any], tx: Any, name: str) -> Any:
-        try:
-            if name not in tx.f_builtins:
-                raise NameError(name)
-        except NameError:  # As its context, that keeps the break out of the disk cache.
-            break_graph(f"The name {name} is not defined")
+        if name not in tx.f_builtins:
+            break_graph(f"The name {name} is not defined", NameError(name))
         return original(tx, name)
 
     return around(InstructionTranslatorBase, "load_builtin_from_argval", load)
