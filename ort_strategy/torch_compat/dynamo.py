@@ -94,7 +94,8 @@ def recompile_reason() -> str | None:
 
 def break_graph(reason: str, cause: Exception | None = None) -> NoReturn:
     """While tracing. A break whose `cause` is an error of the traced code stays out of the disk cache."""
-    exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[], **{"from_exc": cause} if cause else {})
+    causes: dict[str, Any] = {"from_exc": cause} if cause else {}
+    exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[], **causes)
 
 
 def known(variable: Any) -> Any:
