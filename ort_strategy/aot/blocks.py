@@ -198,13 +198,9 @@ class _Instance:
         return substitute(self._block.outputs[self._signature.results :], self._copies)
 
     def _copy(self, inputs: Sequence[Any], given: Sequence[Value], backward: bool) -> None:
-        copies = self._copies
-        copies.update(zip(values_in(inputs), given, strict=True))
-        for node in self._block.nodes:
-            if node.origin.backward == backward:
-                args, kwargs = substitute((node.args, node.kwargs), copies)
-                outputs = [copies.setdefault(x, Value(x.type)) if isinstance(x, Value) else x for x in node.outputs]
-                self._graph.nodes.append(Node(node.op, args, kwargs, tuple(outputs), self._origin(node), node.ordered))
+        self._copies.update(zip(values_in(inputs), given, strict=True))
+        nodes = (node for node in self._block.nodes if node.origin.backward == backward)
+        self._graph.nodes += [node.copy(self._copies, self._origin(node)) for node in nodes]
 
     def _origin(self, node: Node) -> Origin:
         if node.origin not in self._origins:

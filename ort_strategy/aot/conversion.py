@@ -1,5 +1,6 @@
 """Converts a traced FX graph to this package's IR, after which nothing depends on torch's tracing state."""
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -155,17 +156,21 @@ def _type_of(tensor: torch.Tensor) -> TensorType:
 
 
 def origin_of(node: fx.Node, op: Any, backward: bool) -> Origin:
-    stack = _FRAME.finditer(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in stack if not frame["file"].startswith(OUR_FOLDER)]
-    theirs = [frame for frame in frames if not frame["file"].startswith(TORCH_FOLDER)] or frames
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     return Origin(
         op=str(op),
-        source=f"{theirs[-1]['file']}:{theirs[-1]['line']}" if theirs else "",
+        source=_users_line(node.meta.get("stack_trace") or ""),
         module=module_name(list(modules.values())[-1][0]) if modules else "",
         backward=backward,
         checkpointed=node.meta.get("recompute") in _RECOMPUTED and not _feeds_later_checkpoint(node),
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _users_line(stack_trace: str) -> str:
+    frames = [frame for frame in _FRAME.finditer(stack_trace) if not frame["file"].startswith(OUR_FOLDER)]
+    theirs = [frame for frame in frames if not frame["file"].startswith(TORCH_FOLDER)] or frames
+    return f"{theirs[-1]['file']}:{theirs[-1]['line']}" if theirs else ""
 
 
 def module_name(access_path: str) -> str:

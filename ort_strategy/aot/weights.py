@@ -18,6 +18,11 @@ class WeightsNeeded(Exception):
     """The trace around a block has to see its weights."""
 
 
+def is_fixed_weight(placeholder: fx.Node, given: Any) -> bool:
+    """Whether it is a plain parameter, none of whose sizes is a symbol."""
+    return type(given) is nn.Parameter and all(type(size) is int for size in placeholder.meta["example_value"].shape)
+
+
 def hide_weights(outlined: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """`inputs`, with a stand-in for each parameter that only one call of a block reads.
 
@@ -26,8 +31,7 @@ def hide_weights(outlined: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     positions = {node: position for position, node in enumerate(outlined.graph.find_nodes(op="placeholder"))}
 
     def is_own_weight(node: fx.Node) -> bool:
-        is_parameter = node in positions and type(inputs[positions[node]]) is nn.Parameter
-        return is_parameter and len(node.users) == 1 and all(type(n) is int for n in node.meta["example_value"].shape)
+        return node in positions and len(node.users) == 1 and is_fixed_weight(node, inputs[positions[node]])
 
     traced = list(inputs)
     for call in outlined.graph.find_nodes(op="call_module"):

@@ -10,6 +10,7 @@ from torch import fx
 
 from ort_strategy import backends
 from ort_strategy.aot.checkpoints import as_in_eager, mend_checkpoints
+from ort_strategy.call_stack import in_one_chunk
 from ort_strategy.compiler.cache.entry import Entry, Location
 from ort_strategy.compiler.cache.key import Dependencies
 from ort_strategy.compiler.cache.pickling import Deferred
@@ -49,6 +50,7 @@ class Binding:
     assumed_globals: Sequence[Global]
 
 
+@in_one_chunk
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],

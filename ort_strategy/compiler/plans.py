@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
+from ort_strategy.call_stack import in_one_chunk
 from ort_strategy.compiler.cache.entry import Entry
 from ort_strategy.compiler.dumps import save_models
 from ort_strategy.compiler.pipeline import Compiled, Pipeline
@@ -51,6 +52,7 @@ class Plans:
                     self._backwards[present] = self._load(present, f"backward{len(self._backwards) or ''}")
         return self._backwards[present]
 
+    @in_one_chunk
     def _load(self, present: Present | None, name: str) -> Executor:
         known = self._program.compiled.get(present)
         compiled = known or self._compile(present)

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ort_strategy.call_stack import in_one_chunk
 from ort_strategy.debug import DebugOptions, warnings_as_set_by
 from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.profiling import not_sampled
@@ -170,6 +171,7 @@ class FrameConverter:
         self._model.capture_parts()
         return False
 
+    @in_one_chunk
     def _convert(
         self,
         frame: DynamoFrameType,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -41,6 +41,8 @@ class Value:
 
 
 _CONTAINERS = (list, tuple, dict)
+_WITH_VALUES = (Value, *_CONTAINERS)
+_NOWHERE = Origin()
 
 
 def map_arguments(function: Callable[[Any], Any], arguments: Any) -> Any:
@@ -67,7 +69,7 @@ def exact(leaf: Hashable) -> Hashable:
 
 
 def values_in(arguments: Any) -> list[Value]:
-    """The leaves that are values. Every pass asks this of every node, so it does without generators."""
+    """The leaves that are values."""
     if not isinstance(arguments, _CONTAINERS):
         return [arguments] if isinstance(arguments, Value) else []
     found = []
@@ -80,31 +82,72 @@ def values_in(arguments: Any) -> list[Value]:
 
 
 def substitute(arguments: Any, replacements: Mapping[Value, Any]) -> Any:
-    return map_arguments(lambda leaf: replacements.get(leaf, leaf) if isinstance(leaf, Value) else leaf, arguments)
+    """`map_arguments` without a call for each leaf, since every copy of a graph does this for every node."""
+    if not isinstance(arguments, _CONTAINERS):
+        return replacements.get(arguments, arguments) if isinstance(arguments, Value) else arguments
+    if isinstance(arguments, dict):
+        return {key: substitute(item, replacements) for key, item in arguments.items()}
+    items = [substitute(x, replacements) if isinstance(x, _WITH_VALUES) else x for x in arguments]
+    return items if isinstance(arguments, list) else tuple(items)
 
 
-@dataclass(eq=False, repr=False)
 class Node:
     """One call. Arguments are values, sympy expressions and Python constants, in any nesting."""
 
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    outputs: tuple[Any, ...]
-    """The flattened results: a value for a tensor, and a sympy expression or None for anything else."""
-    origin: Origin = Origin()
-    ordered: bool = False
-    """Whether it has an effect, such as drawing random numbers: it is never dropped, repeated or reordered."""
-    binds: tuple[sympy.Symbol, ...] = ()
-    """Symbols whose values are read off the results, like the length of `nonzero`'s."""
-
-    def __post_init__(self) -> None:
-        for value in values_in(self.outputs):
+    def __init__(
+        self,
+        op: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        outputs: tuple[Any, ...],
+        origin: Origin = _NOWHERE,
+        ordered: bool = False,
+        binds: tuple[sympy.Symbol, ...] = (),
+    ) -> None:
+        self.op, self.origin = op, origin
+        self.outputs = outputs
+        """The flattened results: a value for a tensor, and a sympy expression or None for anything else."""
+        self.ordered = ordered
+        """Whether it has an effect, such as drawing random numbers: it is never dropped, repeated or reordered."""
+        self.binds = binds
+        """Symbols whose values are read off the results, like the length of `nonzero`'s."""
+        self._take(args, kwargs)
+        for value in values_in(outputs):
             value.node = self
 
+    def _take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._args, self._kwargs = args, kwargs
+        self.inputs = tuple(values_in(args) + values_in(kwargs) if kwargs else values_in(args))
+        """The values among its arguments. Every pass asks for them, so arguments are replaced, never changed."""
+
     @property
-    def inputs(self) -> list[Value]:
-        return values_in(self.args) + values_in(self.kwargs) if self.kwargs else values_in(self.args)
+    def args(self) -> tuple[Any, ...]:
+        return self._args
+
+    @args.setter
+    def args(self, args: tuple[Any, ...]) -> None:
+        self._take(args, self._kwargs)
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._kwargs
+
+    @kwargs.setter
+    def kwargs(self, kwargs: dict[str, Any]) -> None:
+        self._take(self._args, kwargs)
+
+    def read_instead(self, replacements: Mapping[Value, Any]) -> None:
+        if not replacements.keys().isdisjoint(self.inputs):
+            self._take(*substitute((self._args, self._kwargs), replacements))
+
+    def copy(self, copies: dict[Value, Value], origin: Origin | None = None) -> "Node":
+        """It reads the `copies` of this one's inputs, and its results join them unless they have copies already."""
+        args, kwargs = substitute(self.args, copies), substitute(self.kwargs, copies) if self.kwargs else {}
+        outputs = tuple([Value(x.type) if isinstance(x, Value) else x for x in self.outputs])
+        for old, new in zip(self.outputs, outputs, strict=True):
+            if isinstance(old, Value):
+                copies.setdefault(old, new)
+        return Node(self.op, args, kwargs, outputs, origin or self.origin, self.ordered, self.binds)
 
     @property
     def output(self) -> Value:
@@ -172,8 +215,7 @@ class Graph:
         waiting, pending, self.nodes = set(self.nodes), self.nodes[::-1], []
         while pending:
             node = pending[-1]
-            if not replacements.keys().isdisjoint(node.inputs):
-                node.args, node.kwargs = substitute((node.args, node.kwargs), replacements)
+            node.read_instead(replacements)
             if needed := [value.node for value in node.inputs if value.node and value.node in waiting]:
                 pending += needed
             elif pending.pop() in waiting:
@@ -189,8 +231,7 @@ class Graph:
         visited, self.nodes = self.nodes, []
         replacements: dict[Value, Any] = {}
         for node in visited:
-            if replacements and not replacements.keys().isdisjoint(node.inputs):
-                node.args, node.kwargs = substitute((node.args, node.kwargs), replacements)
+            node.read_instead(replacements)
             stand_ins = rule(node)
             if stand_ins is None:
                 self.nodes.append(node)
@@ -213,19 +254,11 @@ class Graph:
     @classmethod
     def extract(cls, inputs: Iterable[Any], nodes: Iterable[Node], outputs: Iterable[Any]) -> "Graph":
         """A graph of its own, copied from part of another. `inputs` may be any values of that other."""
-        copies: dict[Value, Value] = {}
-
-        def fresh(leaf: Any) -> Any:
-            return copies.setdefault(leaf, Value(leaf.type)) if isinstance(leaf, Value) else leaf
-
-        graph = cls([fresh(leaf) for leaf in inputs])
-        for node in nodes:
-            args, kwargs = substitute((node.args, node.kwargs), copies)
-            # A result that was made an input stays one, though its siblings are computed again.
-            results = tuple(Value(old.type) if old in copies else fresh(old) for old in node.outputs)
-            graph.nodes.append(replace(node, args=args, kwargs=kwargs, outputs=results))
-        graph.outputs = substitute(list(outputs), copies)
-        return graph
+        inputs = list(inputs)
+        copies = {value: Value(value.type) for value in values_in(inputs)}
+        # A result that was made an input stays one, though its siblings are computed again.
+        copied = [node.copy(copies) for node in nodes]
+        return cls(substitute(inputs, copies), copied, substitute(list(outputs), copies))
 
     def check(self) -> None:
         """Raise unless every value is defined before it is used."""

@@ -187,7 +187,7 @@ class _Lowering:
         args, kwargs = self._for_torch((node.args, node.kwargs))
         outputs = tuple(map(self._torch_result, node.outputs))
         op = _ANY_STRIDES.get(node.op, node.op)
-        self._g.graph.nodes.append(replace(node, op=op, args=args, kwargs=kwargs, outputs=outputs))
+        self._g.graph.nodes.append(Node(op, args, kwargs, outputs, node.origin, node.ordered, node.binds))
         return self._g.graph.nodes[-1]
 
     def _call(self, node: Node) -> Node:
@@ -195,9 +195,8 @@ class _Lowering:
         operands = {value: self._as_traced(value) for value in node.inputs}
         args, kwargs = substitute((node.args, node.kwargs), operands)
         results = {x: Tensor(replace(x.type, order=None, dense=True), g=self._g) for x in values_in(node.outputs)}
-        call = replace(
-            node, op=TorchKernel(node.op), args=args, kwargs=kwargs, outputs=substitute(node.outputs, results)
-        )
+        outputs = substitute(node.outputs, results)
+        call = Node(TorchKernel(node.op), args, kwargs, outputs, node.origin, node.ordered, node.binds)
         self._g.graph.nodes.append(call)
         self._in_ort.update((old, self._widened(new)) for old, new in results.items())
         return call

@@ -106,7 +106,7 @@ def _with_recomputation(
                 values += value.node.inputs
         return sorted(found, key=found.__getitem__)
 
-    return [step for node in backward for step in [*missing(node.inputs), node]] + missing(values_in(gradients))
+    return [step for node in backward for step in [*missing(list(node.inputs)), node]] + missing(values_in(gradients))
 
 
 def _copy_mutated_arguments(forward: Graph, signature: Signature) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 
 from ort_strategy.ir import Graph, Node, Value, values_in
-from ort_strategy.ir.graph import substitute
 from ort_strategy.ir.layout import root_of
 from ort_strategy.ops.batch_norm import NORMALISE
 from ort_strategy.ops.group_norm import NORMALISE_GROUPS
@@ -26,7 +25,7 @@ def repeat_cheap_activations(graph: Graph) -> None:
         # A norm's other operands are its weights and moments.
         operands = [x for x in (node.inputs[:1] if node.op in _NORMS else node.inputs) if not _is_small_input(x)]
         is_arithmetic = node.op in _NORMS or is_pointwise(node)
-        is_cheap = (is_arithmetic and bool(operands)) or (is_free(node) and operands == node.inputs)
+        is_cheap = (is_arithmetic and bool(operands)) or (is_free(node) and len(operands) == len(node.inputs))
         if is_cheap and node.op not in redefined and not node.origin.checkpointed and at_hand.issuperset(operands):
             cheap.add(node)
             result = node.outputs[0]
@@ -43,7 +42,7 @@ def repeat_cheap_activations(graph: Graph) -> None:
 
     def mark(node: Node) -> None:
         if node in repeated:
-            node.args = substitute(node.args, {x: _copy(graph, x, node) for x in node.inputs if x.node is None})
+            node.read_instead({x: _copy(graph, x, node) for x in node.inputs if x.node is None})
             node.origin = replace(node.origin, checkpointed=True)
 
     graph.rewrite(mark)

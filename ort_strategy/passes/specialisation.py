@@ -40,7 +40,8 @@ def specialise(backward: Backward, present: Sequence[bool]) -> Graph:
             shape, dtype, device = list(item.type.shape), item.type.dtype, item.type.device
             return graph.add(aten.full.default, [shape, 0], [item.type], node.origin, dtype=dtype, device=device).output
 
-        node.args, node.kwargs = map_arguments(zeros_if_absent, (node.args, node.kwargs))
+        if not gradients.isdisjoint(absent):
+            node.args, node.kwargs = map_arguments(zeros_if_absent, (node.args, node.kwargs))
         return None
 
     graph.rewrite(prune)

@@ -22,6 +22,7 @@ from ort_strategy.torch_compat.private import (
     set_code_exec_strategy,
     skip_code,
 )
+from ort_strategy.torch_compat.sources import Values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,12 +34,8 @@ def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
 
 
 def source_value(output: OutputGraph, source: Source) -> Any:
-    """The object that `source` names in the frame."""
-    if hasattr(output, "resolve_source_value"):  # 2.13 and later.
-        return output.resolve_source_value(source)
-    frame = output.root_tx
-    cache: Any = {}
-    return source.get_value({"L": frame.f_locals, "G": frame.f_globals}, {}, cache)
+    """The object that `source` names in the frame. Dynamo's own way to it compiles each step afresh."""
+    return Values(output.root_tx.f_locals, output.root_tx.f_globals)[source]
 
 
 def is_found_from_frame(source: Any) -> bool:

@@ -1,6 +1,8 @@
 """Dynamo's guards."""
 
+import functools
 import weakref
+from collections.abc import Hashable, Iterable
 from typing import Any, cast
 
 from torch._dynamo import config
@@ -47,6 +49,16 @@ def clear_guards(guards: GuardsSet) -> None:
         guards.clear()
     else:
         vars(guards).update(vars(GuardsSet()))
+
+
+def without_repeats(guards: Iterable[Guard]) -> list[Guard]:
+    """Dynamo tells partial functions apart by identity, and so has some guards once for each time that it asked."""
+
+    def question(create: Any) -> Hashable:
+        is_on_a_name = isinstance(create, functools.partial) and list(create.keywords) == ["attr"]
+        return (create.func, create.keywords["attr"]) if is_on_a_name else create
+
+    return list({(x.originating_source, question(x.create_fn)): x for x in guards}.values())
 
 
 def distinct_objects(builder: GuardBuilder, guard: Guard, source_b: Source) -> None:

@@ -12,6 +12,7 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.aot.conversion import origin_of
+from ort_strategy.aot.weights import is_fixed_weight
 from ort_strategy.errors import Uncacheable
 from ort_strategy.torch_compat.aot import prepare_module
 from ort_strategy.torch_compat.guard_facts import LITERALS
@@ -79,17 +80,23 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             isinstance(item, SYMBOLIC_NUMBERS) or (is_plain and item.layout is torch.strided and not item.is_nested)
         ):
             raise Uncacheable(f"it takes a {type(item).__name__}")
-    fakes = prepare_module(module, inputs, {})[4]
+    # A parameter of fixed sizes is traced as it is, and making a fake one takes long.
+    are_fixed = list(map(is_fixed_weight, module.graph.find_nodes(op="placeholder"), inputs))
+    others = ["" if is_fixed else x for x, is_fixed in zip(inputs, are_fixed, strict=True)]
+    fakes = prepare_module(module, others, {})[4]
     identities: dict[int, int] = {}
     storages: dict[StorageWeakRef, int] = {}
 
-    def describe(x: torch.Tensor) -> Any:
+    def describe(given: Any, traced: Any) -> Any:
+        if not isinstance(x := traced, torch.Tensor):
+            return expression_of(x)
         flags = x.requires_grad, x.is_leaf, x._is_view(), x.is_conj(), x.is_neg(), x.is_inference()
-        identity = identities.setdefault(id(x), len(identities))
-        storage = storages.setdefault(StorageWeakRef(x.untyped_storage()), len(storages))
+        identity = identities.setdefault(id(given), len(identities))
+        storage = storages.setdefault(StorageWeakRef(given.untyped_storage()), len(storages))
         return x.dtype, x.device, layout_expressions(x), flags, identity, storage
 
-    return repr([describe(x) if isinstance(x, torch.Tensor) else expression_of(x) for x in fakes])
+    rows = zip(inputs, fakes, are_fixed, strict=True)
+    return repr([describe(given, given if is_fixed else fake) for given, fake, is_fixed in rows])
 
 
 def share_memory(inputs: Sequence[Any]) -> bool:

@@ -12,6 +12,7 @@ from ort_strategy.torch_compat.private import (
     OpOverloadPacket,
 )
 
+_KINDS = {OpOverload, OpOverloadPacket, HigherOrderOperator, CustomOpDef}
 _BUILT_IN = {"aten", "prims", "ort_strategy"}
 # Other higher-order operators may look things up in tables of the process.
 _SELF_CONTAINED = {"autograd_function_apply", "tag_activation_checkpoint", "wrap_with_autocast", "wrap"}
@@ -19,7 +20,8 @@ _DEFINITION = ("_schema", "_init_fn", "_abstract_fn", "_setup_context_fn", "_bac
 
 
 def is_operator(item: object) -> bool:
-    return isinstance(item, OpOverload | OpOverloadPacket | HigherOrderOperator | CustomOpDef)
+    """`isinstance` would ask each of the many subclasses of an abstract class."""
+    return not _KINDS.isdisjoint(type(item).__mro__)
 
 
 def operator_name(op: Any) -> str:

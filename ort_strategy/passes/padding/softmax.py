@@ -72,7 +72,7 @@ def softmax_behind(weights: Value) -> Node | None:
         return node
     name = name_of(node)
     if name == "mul":
-        operands = node.inputs
+        operands = list(node.inputs)
     elif name == "where" and _number(node.args[2]) == 0:
         operands = [node.args[1]]
     else:

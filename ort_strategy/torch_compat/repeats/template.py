@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.torch_compat.dynamo import inputs_of, is_literal, known
 from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact
+from ort_strategy.torch_compat.guards import without_repeats
 from ort_strategy.torch_compat.repeats.recording import (
     SEQUENCES,
     Call,
@@ -57,7 +58,7 @@ class Template:
         self._check_results()
 
     def _learn_guards(self, own: Rebasing) -> None:
-        guards = [guard for guard in self._output.guards if own.moves(guard.originating_source)]
+        guards = without_repeats(guard for guard in self._output.guards if own.moves(guard.originating_source))
         try:
             self._facts = [(guard, fact(guard, self._values)) for guard in guards]
         except UnknownGuard as kind:
