@@ -16,7 +16,7 @@ from ort_strategy.ops.backend import Backend
 from ort_strategy.ops.registrations import user_gradients, user_symbolics
 from ort_strategy.options import Options
 from ort_strategy.passes import gradients, selections, sparse_gradients
-from ort_strategy.passes.linking import link
+from ort_strategy.passes.linking import inline, link
 from ort_strategy.passes.lowering import Placement, lower
 from ort_strategy.passes.partition import Backward, partition
 from ort_strategy.passes.scheduling import schedule, shares_of_a_session
@@ -36,6 +36,13 @@ class Compiled:
     placement: Placement
     reference: Reference | None = None
     """What the first call is compared with, if the plan is not proven."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Lowered:
+    part: str
+    graph: Graph
+    placement: Placement
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -99,41 +106,52 @@ class Pipeline:
     def _plan(self, part: str, graph: Graph, activations: Collection[int], refusal: str | None) -> Compiled:
         """`activations` are the positions of the inputs that are worth freeing early."""
         shares = shares_of_a_session([graph.inputs[position] for position in activations])
-        if refusal is None and self.backend.reuses_sessions and (sections := sections_of(graph)):
-            return self._plan_by_sections(part, graph, sections, shares)
-        return self._lower_and_schedule(part, graph, [shares.get(x, 0) for x in graph.inputs], refusal)[0]
+        if refusal is not None or not (sections := sections_of(graph)):
+            whole = self._lower(part, graph, refusal)
+        elif self.backend.reuses_sessions:
+            return self._link(graph, self._lower_sections(part, sections), shares)
+        else:
+            whole = self._inline(part, graph, self._lower_sections(part, sections))
+        return Compiled(self._schedule(whole, [shares.get(x, 0) for x in graph.inputs], refusal), whole.placement)
 
-    def _plan_by_sections(
-        self, part: str, graph: Graph, sections: Sequence[Section], shares: Mapping[Value, float]
-    ) -> Compiled:
-        """Sections that are alike are compiled once."""
-        last_reader = {value: section for section in sections for value in section.inputs}
-        known: dict[Hashable, tuple[Compiled, list[TensorType]]] = {}
-        stored_as, compiled = dict[Value, TensorType](), list[Compiled]()
-        for section in sections:
-            types = tuple(stored_as.get(value, value.type) for value in section.inputs)
-            own_shares = tuple(shares.get(x, 0) if last_reader[x] is section else 0 for x in section.inputs)
-            if (key := (section.structure, types, own_shares)) not in known:
-                name = f"{part}_section{len(known) + 1}"
-                known[key] = self._lower_and_schedule(
-                    name, section.extract(types), own_shares, None, len(section.passed)
-                )
-            result, passed_types = known[key]
-            compiled.append(result)
-            stored_as.update(zip(section.passed, passed_types, strict=True))
-        plan = link(graph, self.backend.device, zip(sections, (each.plan for each in compiled), strict=True))
-        return Compiled(plan, Placement.total([each.placement for each in compiled]))
-
-    def _lower_and_schedule(
-        self, part: str, graph: Graph, shares: Sequence[float], refusal: str | None, passed: int = 0
-    ) -> tuple[Compiled, list[TensorType]]:
-        """With the types of the last `passed` outputs, whose order in memory is lowering's choice."""
+    def _lower(self, part: str, graph: Graph, refusal: str | None, passed: int = 0) -> _Lowered:
         g, placement = lower(graph, self.backend, refusal, passed)
-        types = [value.type for value in g.graph.outputs[len(g.graph.outputs) - passed :]]
         self.writer.write(part, "lower", g.graph)
         self._run(self.backend.passes.lowered, part, g.graph, g)
-        by_input = {value: share for value, share in zip(g.graph.inputs, shares, strict=True) if share}
-        return Compiled(schedule(g.graph, self.backend, by_input, refused=refusal is not None), placement), types
+        return _Lowered(part, g.graph, placement)
+
+    def _lower_sections(self, part: str, sections: Sequence[Section]) -> list[tuple[Section, _Lowered]]:
+        """Those that are alike are lowered once. How a value that is passed on lies in memory is lowering's choice."""
+        known: dict[Hashable, _Lowered] = {}
+        stored_as, parts = dict[Value, TensorType](), []
+        for section in sections:
+            types = tuple(stored_as.get(value, value.type) for value in section.inputs)
+            if (lowered := known.get(key := (section.structure, types))) is None:
+                name = f"{part}_section{len(known) + 1}"
+                lowered = known[key] = self._lower(name, section.extract(types), None, len(section.passed))
+            passed = lowered.graph.outputs[len(section.outputs) :]
+            stored_as.update((old, new.type) for old, new in zip(section.passed, passed, strict=True))
+            parts.append((section, lowered))
+        return parts
+
+    def _link(self, graph: Graph, parts: Sequence[tuple[Section, _Lowered]], shares: Mapping[Value, float]) -> Compiled:
+        """Sections that are alike run the same sessions."""
+        last_reader = {value: section for section, _ in parts for value in section.inputs}
+        scheduled, plans = functools.cache(self._schedule), []
+        for section, lowered in parts:
+            own_shares = tuple(shares.get(x, 0) if last_reader[x] is section else 0 for x in section.inputs)
+            plans.append((section, scheduled(lowered, own_shares)))
+        return Compiled(link(graph, self.backend.device, plans), Placement.total([x.placement for _, x in parts]))
+
+    def _inline(self, part: str, graph: Graph, parts: Sequence[tuple[Section, _Lowered]]) -> _Lowered:
+        whole = inline(graph, [(section, lowered.graph) for section, lowered in parts])
+        self.writer.write(part, "inline", whole)
+        return _Lowered(part, whole, Placement.total([x.placement for _, x in parts]))
+
+    def _schedule(self, lowered: _Lowered, shares: Sequence[float], refusal: str | None = None) -> Plan:
+        self._run(self.backend.passes.scheduled, lowered.part, lowered.graph, lowered.graph)
+        by_input = {value: share for value, share in zip(lowered.graph.inputs, shares, strict=True) if share}
+        return schedule(lowered.graph, self.backend, by_input, refused=refusal is not None)
 
     def _run(self, passes: Iterable[Callable[..., None]], part: str, graph: Graph, *arguments: Any) -> None:
         for each in passes:

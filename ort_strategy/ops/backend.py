@@ -32,7 +32,9 @@ class Passes:
     backward: Sequence[Callable[[Graph], None]] = ()
     """On the ATen operators of a backward graph, once it is known which results have a gradient."""
     lowered: Sequence[Callable[[Any], None]] = ()
-    """On the `Builder` that holds a graph of primitives."""
+    """On the `Builder` that holds a graph of primitives, which may stand for several repeated blocks."""
+    scheduled: Sequence[Callable[[Graph], None]] = ()
+    """On a lowered graph that is about to be grouped into sessions. It has a copy of each block that it runs."""
 
 
 class Emitter(Protocol):
@@ -66,7 +68,10 @@ class Backend(Protocol):
 
     @property
     def reuses_sessions(self) -> bool:
-        """Whether a session costs so little to start that repeated blocks may each be a run of the same one."""
+        """Whether a session costs so little to start that repeated blocks may each be a run of the same one.
+
+        If not, a block is still lowered once, and its nodes are copied.
+        """
 
     @property
     def substitutes(self) -> Mapping[Any, Substitute]: ...

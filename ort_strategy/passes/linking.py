@@ -1,4 +1,4 @@
-"""Joins the plans of a graph's sections into one."""
+"""Joins a graph's sections again: their plans, or else their lowered graphs."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,9 +6,24 @@ from typing import Any
 
 import torch
 
-from ort_strategy.ir import Graph, Value, map_arguments
+from ort_strategy.ir import Graph, Value, map_arguments, values_in
+from ort_strategy.ir.graph import substitute
 from ort_strategy.passes.sections import Section
 from ort_strategy.runtime.plan import Plan, SessionStep, Slot, TorchStep
+
+
+def inline(graph: Graph, lowered: Iterable[tuple[Section, Graph]]) -> Graph:
+    """One lowered graph with the inputs and outputs of `graph`. A part that comes several times is copied."""
+    stored = {value: Value(value.type) for value in values_in(graph.inputs)}
+    whole, outputs = Graph(substitute(graph.inputs, stored), gradients=graph.gradients), dict[Value, Value]()
+    for section, part in lowered:
+        copies = dict(zip(part.inputs, map(stored.__getitem__, section.inputs), strict=True))
+        whole.nodes += [node.copy(copies) for node in part.nodes]
+        results = substitute(part.outputs, copies)
+        outputs.update(zip(section.outputs, results, strict=False))
+        stored.update(zip(section.passed, results[len(section.outputs) :], strict=True))
+    whole.outputs = substitute(graph.outputs, outputs)
+    return whole
 
 
 def link(graph: Graph, device: torch.device, plans: Iterable[tuple[Section, Plan]]) -> Plan:

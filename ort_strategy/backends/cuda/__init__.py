@@ -86,7 +86,8 @@ class CudaBackend:
             partitioned=[images.save_images],
             # cuBLAS has such products from Ampere on.
             backward=[casts.widen_gradients_early] if self.gpu.architecture >= 80 else [],
-            lowered=[use_torch_kernels, rows.unroll_short_sums, rows.fuse_rows, rows.batch_weight_kernels],
+            lowered=[use_torch_kernels, rows.unroll_short_sums, rows.fuse_rows],
+            scheduled=[rows.batch_weight_kernels],
         )
 
     def memory_order(self, operands: Sequence[Layout]) -> tuple[int, ...] | None:

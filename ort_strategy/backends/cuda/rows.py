@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ort_strategy.backends.cuda.program import program_of
 from ort_strategy.backends.cuda.provider import DOMAIN
-from ort_strategy.ir import Node, OnnxOp, Prim, Value, numel
+from ort_strategy.ir import Graph, Node, OnnxOp, Prim, Value, numel
 from ort_strategy.ops import Builder
 from ort_strategy.passes import fusion
 from ort_strategy.passes.fusion.rows import is_fusible
@@ -47,15 +47,15 @@ def fuse_rows(g: Builder) -> None:
     fusion.fuse(g, add_kernel, _DEEPEST_CONCAT)
 
 
-def batch_weight_kernels(g: Builder) -> None:
+def batch_weight_kernels(graph: Graph) -> None:
     """Autocast casts each weight and bias apart. Such kernels wait for nothing, so neighbours share one launch."""
     batch: Node | None = None
-    nodes, g.graph.nodes = g.graph.nodes, []
+    nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         if not _only_maps_inputs(node):
-            g.graph.nodes.append(node)
+            graph.nodes.append(node)
         elif batch is None or _is_too_large([batch, node]):
-            g.graph.nodes.append(batch := node)
+            graph.nodes.append(batch := node)
         else:
             batch.args, batch.outputs = batch.args + node.args, batch.outputs + node.outputs
             batch.kwargs = {"program": batch.kwargs["program"].beside(node.kwargs["program"])}
