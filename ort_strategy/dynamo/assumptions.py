@@ -1,39 +1,33 @@
 """Guards on what Dynamo assumes without one."""
 
 import operator
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
-from ort_strategy.torch_compat.dynamo import is_found_from_frame
 from ort_strategy.torch_compat.modules import global_hook_tables
-from ort_strategy.torch_compat.private import OutputGraph, closure_variables
+from ort_strategy.torch_compat.private import OutputGraph
 
 GLOBAL_HOOKS = "a hook for all modules was added or removed"
 METHOD_REPLACED = "a method of a class was replaced"
-SHARED_OBJECT = "an object that the call changes is now passed in two places"
 
 Check = Callable[[Any], bool]
 """It is given the frame's locals."""
 
 _CODE = operator.attrgetter("__code__")
-_MODULES_OWN = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$|\._modules\[[^]]*\]$")
 
 
 @dataclass(frozen=True)
 class UnguardedAssumptions:
     methods: list[tuple[Any, str]]
     """Each class, and the name of a method that was traced for it."""
-    distinct_objects: list[list[str]]
 
     @classmethod
     def of(cls, output: OutputGraph) -> "UnguardedAssumptions":
-        return cls(_traced_methods(output), list(_distinct_objects(output)))
+        return cls(_traced_methods(output))
 
-    def checks(self, frame_globals: dict[str, Any]) -> Iterator[tuple[str, Check]]:
+    def checks(self) -> Iterator[tuple[str, Check]]:
         """That all stays as it is now. Each comes with what its failure means."""
         tables = global_hook_tables()
         hooks = [tuple(table) for table in tables]
@@ -49,8 +43,6 @@ class UnguardedAssumptions:
             plain = list(dict.fromkeys(map(_function_of, functions)))
             codes = list(map(_CODE, plain))
             yield METHOD_REPLACED, lambda _: all(map(operator.is_, map(_CODE, plain), codes))
-        for sources in self.distinct_objects:
-            yield SHARED_OBJECT, _are_distinct(sources, frame_globals)
 
 
 def _traced_methods(output: OutputGraph) -> list[tuple[type, str]]:
@@ -70,29 +62,3 @@ def _function_of(member: Any) -> FunctionType | None:
     function: Any = member.fget if type(member) is property else member
     function = function.__func__ if type(function) in (staticmethod, classmethod, MethodType) else function
     return function if type(function) is FunctionType else None
-
-
-def _distinct_objects(output: OutputGraph) -> Iterator[list[str]]:
-    """The sources of objects of one type, of which the graph changes some. It reads the others as they were before."""
-    effects, by_type = output.side_effects, defaultdict(list)
-    for value in effects.keepalive:
-        variable: Any = effects.id_to_variable.get(id(value))
-        source = variable and variable.source
-        if is_found_from_frame(source) and not _MODULES_OWN.search(source.name) and not isinstance(value, CellType):
-            by_type[type(value)].append((source.name, effects.is_modified(variable)))
-    for group in by_type.values():
-        if len(sources := list(dict(group))) > 1 and any(is_modified for _, is_modified in group):
-            yield sources
-
-
-def _are_distinct(sources: list[str], frame_globals: dict[str, Any]) -> Check:
-    # Dynamo names a source by the expression that finds it.
-    find = eval(f"lambda L: ({', '.join(sources)})", {**closure_variables(), "G": frame_globals})
-
-    def check(frame_locals: Any) -> bool:
-        try:
-            return len(set(map(id, find(frame_locals)))) == len(sources)
-        except (AttributeError, LookupError, TypeError):  # Dynamo's own guards, which come later, say what is missing.
-            return True
-
-    return check

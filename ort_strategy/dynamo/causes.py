@@ -9,7 +9,8 @@ from typing import Any
 
 from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.statistics import Remark
-from ort_strategy.dynamo.assumptions import GLOBAL_HOOKS, METHOD_REPLACED, SHARED_OBJECT
+from ort_strategy.dynamo.aliasing import SHARED_OBJECT
+from ort_strategy.dynamo.assumptions import GLOBAL_HOOKS, METHOD_REPLACED
 from ort_strategy.dynamo.guards import GLOBAL_SETTING, REGISTRATION
 from ort_strategy.source_files import is_library
 from ort_strategy.torch_compat.modules import owner_of

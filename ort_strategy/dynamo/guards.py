@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from ort_strategy.dynamo.aliasing import aliasing_guards
 from ort_strategy.dynamo.assumptions import UnguardedAssumptions
 from ort_strategy.dynamo.checkpointing_hooks import has_no_others
 from ort_strategy.ops import bridges, registrations
@@ -55,7 +56,7 @@ def adjust_guards(skip_check: SkipCheck) -> None:
     if SkipCheck.BUILD_GRADIENT in skip_check:
         adjusted = list(_freeze_attributes(adjusted, output))
     clear_guards(guards)
-    for guard in (*adjusted, GlobalStateSource().make_guard(_count_against_owner)):
+    for guard in (*adjusted, *aliasing_guards(output), GlobalStateSource().make_guard(_count_against_owner)):
         guards.add(guard, collect_debug_stack=False)
 
 
@@ -69,7 +70,7 @@ def guard_global_state(builder: GuardBuilder, guard: Guard, assumptions: Unguard
     root.add_lambda_guard(lambda _: state.check() or state.reason() == "num_threads ", [GLOBAL_SETTING], None)
     revisions = registrations.revision(), bridges.revision()
     root.add_lambda_guard(lambda _: (registrations.revision(), bridges.revision()) == revisions, [REGISTRATION], None)
-    for failure, check in assumptions.checks(builder.scope["G"]):
+    for failure, check in assumptions.checks():
         root.add_lambda_guard(check, [failure], None)
 
 

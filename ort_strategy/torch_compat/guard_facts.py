@@ -3,7 +3,8 @@
 import builtins
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -49,6 +50,17 @@ def constant(value: Any) -> Any:
     return Same(value)
 
 
+def has_identity(value: Any) -> bool:
+    """Whether equal constants are one object is up to the interpreter."""
+    return type(value) not in LITERALS and type(value) is not tuple
+
+
+def which_is_which(objects: Sequence[Any]) -> list[int]:
+    """For each, the place where it comes last."""
+    identities = list(map(id, objects))
+    return list(map(dict(zip(identities, itertools.count())).__getitem__, identities))
+
+
 def surroundings(function: FunctionType) -> tuple[Any, ...]:
     """Dynamo has no guard on the attributes that a function lacks, nor on the built-in names that its module hides."""
     attributes = tuple(name for name in vars(function) if "dynamo" not in name)  # torch adds those as it goes.
@@ -88,7 +100,7 @@ _READERS_BY_KINDS: dict[str, Reader] = {
     "no_hooks": has_no_hooks,
     "DICT_KEYS_MATCH MAPPING_KEYS_CHECK": _keys,
     "DICT_VERSION": lambda x: constant(list(x.items())),
-    "DUPLICATE_INPUT distinct_objects": lambda x, source_b: x is source_b,
+    "DUPLICATE_INPUT": lambda x, source_b: x is source_b,
     "TENSOR_MATCH": _tensor,
 }
 _READERS = {kind: reader for kinds, reader in _READERS_BY_KINDS.items() for kind in kinds.split()}

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder
-from torch._guards import Guard, GuardsSet, Source
+from torch._guards import Guard, GuardsSet
 
 from ort_strategy.torch_compat.modules import has_no_hooks
 from ort_strategy.torch_compat.private import IS_BEFORE_2_13
@@ -59,12 +59,6 @@ def without_repeats(guards: Iterable[Guard]) -> list[Guard]:
         return (create.func, create.keywords["attr"]) if is_on_a_name else create
 
     return list({(x.originating_source, question(x.create_fn)): x for x in guards}.values())
-
-
-def distinct_objects(builder: GuardBuilder, guard: Guard, source_b: Source) -> None:
-    """Builds the opposite of Dynamo's `DUPLICATE_INPUT`."""
-    condition = f"{builder.arg_ref(guard)} is not {builder.arg_ref(source_b.name)}"
-    builder.add_python_lambda_leaf_guard_to_root([condition], [condition])
 
 
 def no_hooks(builder: GuardBuilder, guard: Guard) -> None:

@@ -271,6 +271,20 @@ def choosing(numbers):
     return lambda model: CHOSEN.update(model.blocks[number] for number in numbers)
 
 
+def with_tags(model):
+    for block in model.blocks:
+        block.tags = [types.SimpleNamespace(), types.SimpleNamespace()]
+
+
+def with_one_tag_at_last(model):
+    with_tags(model)
+    model.blocks[-1].tags[1] = model.blocks[-1].tags[0]
+
+
+def by_tags(block, x):
+    return -x if block.tags[0] is block.tags[1] else x
+
+
 UNLIKE = {
     "number": {"change": last(scale=2.0)},
     "type of a number": {"extra": lambda b, x: x * isinstance(b.scale, float), "change": last(scale=1)},
@@ -300,6 +314,7 @@ UNLIKE = {
         "extra": lambda b, x: -x if b is b.state.top else x,
         "change": lambda m: setattr(m.state, "top", m.blocks[4]),
     },
+    "one object for two": {"extra": by_tags, "change": with_one_tag_at_last},
     "unused result": {
         "extra": lambda block, x: (x, x.exp()),
         "loop": lambda m, x: [x := (r := b(x))[0] + r[1].detach() for b in m.blocks][-1],
@@ -339,6 +354,17 @@ def test_a_number_that_changes_in_every_block_costs_one_export():
         return results
 
     assert assert_as_eager(Stack, script).exports == 2
+
+
+@pytest.mark.slow
+def test_two_objects_of_a_copied_block_that_become_one(counts):
+    def script(model):
+        results, tags = steps(model, 1), model.blocks[4].tags
+        tags[1] = tags[0]
+        return results + steps(model, 1)
+
+    assert assert_as_eager(lambda: Stack(by_tags, change=with_tags), script).exports == 2
+    assert counts["copied"] >= DEPTH - 2
 
 
 def test_a_copied_block_is_guarded_as_a_traced_one(counts):

@@ -281,7 +281,7 @@ def test_what_dynamo_takes_for_granted_is_no_stale_hit(case, imported):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in UNGUARDED_BY_DYNAMO if case != "identity"])
+@pytest.mark.parametrize("case", UNGUARDED_BY_DYNAMO)
 def test_nor_does_it_go_unnoticed_in_one_process(case, imported):
     body, statement = UNGUARDED_BY_DYNAMO[case]
     (pair := Pair(imported(BODY.format(body)))).check()

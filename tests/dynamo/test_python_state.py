@@ -273,8 +273,33 @@ def test_two_objects_that_become_one(make, are_one):
         return self.first(x) if are_one(*self.pair) else self.second(x)
 
     report = assert_as_eager(lambda: Body(forward, pair=[make(), make()]), script)
-    changes = are_one(make(), one := make()) != are_one(one, one)
-    assert not report.graph_breaks and report.exports == 1 + changes
+    assert not report.graph_breaks and report.exports == 2
+
+
+LOOKUPS = {
+    "a dictionary's keys": lambda self: self.key in self.table,
+    "get": lambda self: self.table.get(self.key, 0),
+    "a set": lambda self: self.key in self.members,
+    "a set that the call makes": lambda self: len({self.key, self.other}) == 1,
+    "keys that are tuples": lambda self: (self.key, 1) in {(self.other, 1): 0},
+}
+
+
+@pytest.mark.parametrize("make", [Plain, pytest.param(torch.nn.Tanh, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_an_object_that_becomes_one_of_the_keys(make, lookup):
+    def build():
+        other = make()
+        return Body(forward, key=make(), other=other, table={other: 1}, members={other})
+
+    def forward(self, x):
+        return self.first(x) if LOOKUPS[lookup](self) else self.second(x)
+
+    def script(model):
+        before, model.key = steps(model, 2), model.other
+        return before, steps(model, 1)
+
+    assert assert_as_eager(build, script).graphs[1].cause == "an object is now in two places, or no longer is"
 
 
 def entered_after_a_break(self, x, make):

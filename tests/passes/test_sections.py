@@ -4,15 +4,19 @@ import collections
 
 import onnx
 import pytest
+import simulator
 import torch
 import torch.nn.functional as F
 from eager_kit import assert_as_eager
+from gpu_kit import assert_trains_as_eager
 from kernel_use import needs_kernels, results_and_gradients
 from tiny_language_models import tiny_model, token_batches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ort_strategy import Options, ORTModule, report
+from ort_strategy import Options, ORTModule, register_symbolic, report, unregister_symbolic
+from ort_strategy.backends.cuda.graph import ProviderGraph
+from ort_strategy.backends.cuda.provider import PluginProvider
 from ort_strategy.backends.onnx.model import OnnxModel
 from ort_strategy.compiler import pipeline
 from ort_strategy.ir import Graph, Origin, TensorType, Value
@@ -70,9 +74,16 @@ def train(model, shapes=((3, 5, 6), (4, 7, 6))):
 
 @pytest.fixture
 def work(monkeypatch):
-    """How many nodes were lowered, how many sessions were loaded, and how many plans were linked."""
-    counts, lower, load, link = collections.Counter(), pipeline.lower, OnnxModel.load, pipeline.link
-    monkeypatch.setattr(pipeline, "lower", lambda g, *more: counts.update(lowered=len(g.nodes)) or lower(g, *more))
+    """How many nodes were lowered, how many sessions were loaded, and how many graphs were linked or inlined."""
+    counts, lower, load = collections.Counter(), pipeline.lower, OnnxModel.load
+    link, inline = pipeline.link, pipeline.inline
+
+    def count_lowered(graph, backend, refusal, passed):
+        counts.update(lowered=0 if refusal else len(graph.nodes))
+        return lower(graph, backend, refusal, passed)
+
+    monkeypatch.setattr(pipeline, "lower", count_lowered)
+    monkeypatch.setattr(pipeline, "inline", lambda *args: counts.update(inlined=1) or inline(*args))
     monkeypatch.setattr(OnnxModel, "load", lambda *args: counts.update(loaded=1) or load(*args))
     monkeypatch.setattr(pipeline, "link", lambda *args: counts.update(linked=1) or link(*args))
     return counts
@@ -131,6 +142,54 @@ STACKS = {
 def test_a_stack_in_sections_is_as_eager(case, work):
     assert_as_eager(lambda: Stack(**STACKS[case]), train)
     assert work["linked"] >= 1
+
+
+@pytest.fixture
+def pretend_gpu():
+    if obstacle := PluginProvider().obstacle():
+        pytest.skip(obstacle)
+    with simulator.pretend_device():
+        yield
+
+
+@pytest.mark.parametrize("case", [pytest.param(x, marks=pytest.mark.slow) if i else x for i, x in enumerate(STACKS)])
+def test_a_stack_in_one_session_is_as_eager(case, work, pretend_gpu):
+    found = assert_as_eager(lambda: Stack(**STACKS[case]), train)
+    assert "the whole graph" not in [each.op for each in found.fallbacks]
+    assert work["inlined"] >= 1 and not work["linked"]
+
+
+@pytest.mark.slow
+def test_a_stack_with_a_users_stock_operator_in_one_graph(work, pretend_gpu):
+    register_symbolic(aten.sin.default)(lambda g, x: g.op("Sin", x))
+    try:
+        assert_as_eager(Stack, train, strict=True)
+    finally:
+        unregister_symbolic(aten.sin.default)
+    assert work["inlined"] == 2
+
+
+class Loss(nn.Sequential):
+    def forward(self, ids):
+        return [self[0](ids, labels=ids.clone()).loss]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_on_a_gpu_depth_adds_nothing_to_lower_and_few_kernels(family, work, pretend_gpu, monkeypatch, tmp_path):
+    def work_at(depth, cache):
+        work.clear()
+        model, ids = Loss(tiny_model(family, num_hidden_layers=depth, use_cache=False)), torch.randint(2, 50, (2, 6))
+        assert_trains_as_eager(model, [[ids]], torch.bfloat16, cache_dir=tmp_path / cache)
+        return dict(work)
+
+    write = ProviderGraph.write
+    monkeypatch.setattr(ProviderGraph, "write", lambda *args: work.update(kernels=1) or write(*args))
+    shallow, deep = work_at(8, "shallow"), work_at(14, "deep")
+    monkeypatch.setattr(pipeline, "sections_of", lambda graph: [])
+    whole = work_at(14, "whole")
+    assert deep["inlined"] == 2 and shallow["lowered"] == deep["lowered"] < whole["lowered"] / 2
+    assert deep["kernels"] <= whole["kernels"] + 1, "a kernel at each cut would add fourteen"
 
 
 def chosen_rows(x):

@@ -15,7 +15,7 @@ from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ort_strategy.torch_compat.dynamo import inputs_of, is_literal, known
-from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact
+from ort_strategy.torch_compat.guard_facts import Same, UnknownGuard, constant, fact, has_identity
 from ort_strategy.torch_compat.guards import without_repeats
 from ort_strategy.torch_compat.repeats.recording import (
     SEQUENCES,
@@ -110,9 +110,11 @@ class Template:
 
     def _check_objects(self, rebasing: Rebasing) -> None:
         """Guards speak of objects as they were before the frame, and not of which one is which."""
-        effects = self._output.side_effects
+        effects, counterparts = self._output.side_effects, dict[int, Any]()
         for source in self._sources:
             ours, theirs = self._values[source], self._values[rebasing[source]]
+            is_apart = not has_identity(theirs) or counterparts.setdefault(id(theirs), ours) is ours
+            require(is_apart, "it has one object where the last block has two")
             if ours is theirs:
                 continue
             require(source not in self._shared, "it does not share what the last block shares")
