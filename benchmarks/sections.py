@@ -47,7 +47,7 @@ def avx2_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
 
 def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     """Apart from the others, since its compilation takes longer than all of their rounds."""
-    races = {name: whole_steps.race_start_ups(name) for name in names}
+    races, updates = zip(*map(whole_steps.race_start_ups, names := list(names)), strict=True)
     measures = {
         "Inductor's speed ÷ eager": lambda r: cells.speed(r, INDUCTOR),
         "ORT's speed ÷ Inductor's": lambda r: cells.speed(r, ORT, INDUCTOR),
@@ -57,8 +57,9 @@ def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
         "ORT's start-up, warm": lambda r: cells.seconds(r[ORT].warm_seconds),
         "cold, ORT ÷ Inductor": lambda r: f"{r[ORT].cold_seconds / r[INDUCTOR].cold_seconds:.2f}",
     }
-    rows = [[label, *map(cell, races.values())] for label, cell in measures.items()]
-    return {"inductor steps": table(["", *(f"`{name}`" for name in races)], rows)}
+    rows = [[label, *map(cell, races)] for label, cell in measures.items()]
+    rows.append(["AdamW's part of ORT's warm start-up", *map(cells.seconds, updates)])
+    return {"inductor steps": table(["", *(f"`{name}`" for name in names)], rows)}
 
 
 def _steps_table(

@@ -38,13 +38,13 @@ def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> 
         return _race(name, processes, bfloat16), processes[ORT](_check)
 
 
-def race_start_ups(name: str) -> Results:
-    """Of eager, Inductor and ORT, which also starts a second time."""
+def race_start_ups(name: str) -> tuple[Results, float]:
+    """Of eager, Inductor and ORT, which also starts a second time. With AdamW's part of that second start-up."""
     with worker.fresh_processes([EAGER, INDUCTOR, ORT]) as (processes, caches):
         results = _race(name, processes, False)
         with worker.fresh_process(caches[ORT]) as process:
             results[ORT].warm_seconds = process(_start, name, ORT, False)
-    return results
+            return results, process(_first_update_seconds)
 
 
 def _race(name: str, processes: Mapping[Contender, worker.Process], bfloat16: bool) -> Results:
@@ -81,7 +81,7 @@ def best_rate(bfloat16: bool) -> float:
 
 class _Steps(worker.Training):
     def __init__(self, name: str, contender: Contender, bfloat16: bool) -> None:
-        self.case, self.bfloat16 = Case(name), bfloat16
+        self.case, self.bfloat16, self.update_seconds = Case(name), bfloat16, list[float]()
         self.lightning = importlib.import_module("lightning")  # A script imports it whatever its strategy.
         super().__init__(self.case, contender)
 
@@ -100,7 +100,9 @@ class _Steps(worker.Training):
         for batch in self.batches * passes:
             self.optimizer.zero_grad()
             _loss(self.model, batch, self.bfloat16).backward()
+            start = time.perf_counter()
             self.optimizer.step()
+            self.update_seconds.append(time.perf_counter() - start)
 
 
 def _loss(model: Any, batch: Sequence[torch.Tensor], bfloat16: bool) -> torch.Tensor:
@@ -115,6 +117,11 @@ def _start(name: str, contender: Contender, bfloat16: bool) -> float:
     global _steps
     _steps = _Steps(name, contender, bfloat16)
     return worker.settle(_steps)
+
+
+def _first_update_seconds() -> float:
+    """How much longer it took than the next."""
+    return _steps.update_seconds[0] - _steps.update_seconds[1]
 
 
 class _Count(TorchDispatchMode):

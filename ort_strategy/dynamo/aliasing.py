@@ -4,7 +4,6 @@ Python asks in many ways: by `is`, by `==`, by a key, or by changing one object 
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -12,8 +11,16 @@ from typing import Any
 from torch import Tensor
 
 from ort_strategy.torch_compat.dynamo import is_found_from_frame
-from ort_strategy.torch_compat.guard_facts import has_identity, which_is_which
-from ort_strategy.torch_compat.private import GlobalStateSource, Guard, GuardBuilder, OutputGraph, closure_variables
+from ort_strategy.torch_compat.guard_facts import has_identity
+from ort_strategy.torch_compat.private import (
+    GlobalStateSource,
+    Guard,
+    GuardBuilder,
+    OutputGraph,
+    Source,
+    install_no_tensor_aliasing_guard,
+    install_object_aliasing_guard,
+)
 from ort_strategy.torch_compat.sources import MISSING, Values
 
 SHARED_OBJECT = "an object is now in two places, or no longer is"
@@ -34,21 +41,22 @@ def aliasing_guards(output: OutputGraph) -> Iterator[Guard]:
 
 
 def _guard_aliasing(builder: GuardBuilder, guard: Guard) -> None:
-    """Only objects of one type can become one."""
+    """Dynamo's guards on tensors compare only addresses, so they serve other objects too."""
     assert builder.check_fn_manager.output_graph is not None
-    values = Values(builder.scope["L"], builder.scope["G"])
-    by_type: defaultdict[type, list[str]] = defaultdict(list)
-    guarded = {each.name: each.originating_source for each in builder.check_fn_manager.output_graph.guards}
-    for name, source in guarded.items():
+    values, manager_of = Values(builder.scope["L"], builder.scope["G"]), builder.get_guard_manager_from_source
+    sources = {each.name: each.originating_source for each in builder.check_fn_manager.output_graph.guards}
+    firsts: dict[int, Source] = {}
+    for name, source in sources.items():
         if is_found_from_frame(source) and not _MODULES_TABLE.search(name) and _needs_guard(values[source]):
-            by_type[type(values[source])].append(name)
-    if names := [name for alike in by_type.values() if len(alike) > 1 for name in alike]:
-        # Dynamo names a source by the expression that finds it.
-        find = eval(f"lambda L: ({', '.join(names)})", {**closure_variables(), "G": builder.scope["G"]})
-        now = which_is_which(find(builder.scope["L"]))
-        # After all others, which make sure that the objects are there.
-        root: Any = builder.guard_manager.root
-        root.add_epilogue_lambda_guard(lambda scope: which_is_which(find(scope)) == now, [SHARED_OBJECT], None)
+            first = firsts.setdefault(id(values[source]), source)
+            if manager_of(first) is not manager_of(source):
+                install_object_aliasing_guard(manager_of(first), manager_of(source), [SHARED_OBJECT], None)
+    if len(others := [manager_of(x) for x in firsts.values() if not isinstance(values[x], dict)]) > 1:
+        install_no_tensor_aliasing_guard(others, [], [SHARED_OBJECT], None)
+    # The manager of a dictionary may refuse that one.
+    if len(identities := [f"id({x.name})" for x in firsts.values() if isinstance(values[x], dict)]) > 1:
+        condition = f"len({{{', '.join(identities)}}}) == {len(identities)}"
+        builder.add_python_lambda_leaf_guard_to_root([condition], [SHARED_OBJECT])
 
 
 def _needs_guard(value: Any) -> bool:

@@ -62,6 +62,8 @@ def why_unfit(entry: CacheEntry, frame_locals: Mapping[str, Any]) -> Cause:
 def explain(failure: str, frame_locals: Mapping[str, Any], stack: Sequence[FrameSummary] = ()) -> Cause:
     """Reword a guard's failure, such as `0/1: self._modules['head'].scale == 1.0  # comment`."""
     check = failure.split(": ", 1)[-1].splitlines()[0].split("  #")[0].split(" (HINT")[0].strip()
+    if check.startswith("Duplicate tensor"):  # Dynamo says so of any object.
+        return Cause(SHARED_OBJECT)
     if check in (REGISTRATION, GLOBAL_SETTING, GLOBAL_HOOKS, METHOD_REPLACED, SHARED_OBJECT):
         return Cause(check)
     check = _in_users_names(check, frame_locals)

@@ -3,8 +3,7 @@
 import builtins
 import functools
 import inspect
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -53,12 +52,6 @@ def constant(value: Any) -> Any:
 def has_identity(value: Any) -> bool:
     """Whether equal constants are one object is up to the interpreter."""
     return type(value) not in LITERALS and type(value) is not tuple
-
-
-def which_is_which(objects: Sequence[Any]) -> list[int]:
-    """For each, the place where it comes last."""
-    identities = list(map(id, objects))
-    return list(map(dict(zip(identities, itertools.count())).__getitem__, identities))
 
 
 def surroundings(function: FunctionType) -> tuple[Any, ...]:

@@ -62,6 +62,18 @@ def test_two_objects_that_are_later_one(make):
     assert_as_eager(lambda: Body(forward), lambda m: (m(rows(), make(), make()), m(rows(), one := make(), one)))
 
 
+def test_dictionaries_whose_order_counts_are_one_and_then_two():
+    def forward(self, x, a, b):
+        return self.first(x) * (sum(a.values()) + 2 * sum(b.values()) + (a is b))
+
+    def script(model):
+        one = {"n": 1, "m": 2}
+        return [model(rows(), one, other) for other in (dict(one), one, dict(one), one)]
+
+    found = assert_as_eager(lambda: Body(forward), script)
+    assert (found.exports, found.ort_calls) == (2, 4)
+
+
 def test_inputs_that_later_share_memory():
     def script(model):
         apart, near, far = (rows(), rows()), rows(4), rows(6)
