@@ -5,7 +5,7 @@ Python asks in many ways: by `is`, by `==`, by a key, or by changing one object 
 
 import re
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -25,8 +25,8 @@ from ort_strategy.torch_compat.sources import MISSING, Values
 
 SHARED_OBJECT = "an object is now in two places, or no longer is"
 
-# Dynamo guards on which of these it has, or they are made afresh for each look.
-_SETTLED = Tensor, type, BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+# Dynamo guards on which of these it has.
+_SETTLED = Tensor, type, BuiltinFunctionType, CellType, FunctionType, ModuleType
 _MODULES_TABLE = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$")
 
 
@@ -42,21 +42,28 @@ def aliasing_guards(output: OutputGraph) -> Iterator[Guard]:
 
 def _guard_aliasing(builder: GuardBuilder, guard: Guard) -> None:
     """Dynamo's guards on tensors compare only addresses, so they serve other objects too."""
-    assert builder.check_fn_manager.output_graph is not None
-    values, manager_of = Values(builder.scope["L"], builder.scope["G"]), builder.get_guard_manager_from_source
-    sources = {each.name: each.originating_source for each in builder.check_fn_manager.output_graph.guards}
+    objects, manager_of = dict(_guarded_objects(builder)), builder.get_guard_manager_from_source
     firsts: dict[int, Source] = {}
-    for name, source in sources.items():
-        if is_found_from_frame(source) and not _MODULES_TABLE.search(name) and _needs_guard(values[source]):
-            first = firsts.setdefault(id(values[source]), source)
-            if manager_of(first) is not manager_of(source):
-                install_object_aliasing_guard(manager_of(first), manager_of(source), [SHARED_OBJECT], None)
-    if len(others := [manager_of(x) for x in firsts.values() if not isinstance(values[x], dict)]) > 1:
+    for source, value in objects.items():
+        if manager_of(first := firsts.setdefault(id(value), source)) is not manager_of(source):
+            install_object_aliasing_guard(manager_of(first), manager_of(source), [SHARED_OBJECT], None)
+    if len(others := [manager_of(x) for x in firsts.values() if not isinstance(objects[x], dict)]) > 1:
         install_no_tensor_aliasing_guard(others, [], [SHARED_OBJECT], None)
     # The manager of a dictionary may refuse that one.
-    if len(identities := [f"id({x.name})" for x in firsts.values() if isinstance(values[x], dict)]) > 1:
+    if len(identities := [f"id({x.name})" for x in firsts.values() if isinstance(objects[x], dict)]) > 1:
         condition = f"len({{{', '.join(identities)}}}) == {len(identities)}"
         builder.add_python_lambda_leaf_guard_to_root([condition], [SHARED_OBJECT])
+
+
+def _guarded_objects(builder: GuardBuilder) -> Iterator[tuple[Source, Any]]:
+    """Not those that are made afresh at each look, as a bound method is."""
+    assert builder.check_fn_manager.output_graph is not None
+    values, again = (Values(builder.scope["L"], builder.scope["G"]) for _ in range(2))
+    sources = {each.name: each.originating_source for each in builder.check_fn_manager.output_graph.guards}
+    for name, source in sources.items():
+        may_count = is_found_from_frame(source) and not _MODULES_TABLE.search(name)
+        if may_count and _needs_guard(values[source]) and values[source] is again[source]:
+            yield source, values[source]
 
 
 def _needs_guard(value: Any) -> bool:
