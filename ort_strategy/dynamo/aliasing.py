@@ -25,8 +25,8 @@ from ort_strategy.torch_compat.sources import MISSING, Values
 
 SHARED_OBJECT = "an object is now in two places, or no longer is"
 
-# Dynamo guards on which of these it has.
-_SETTLED = Tensor, type, BuiltinFunctionType, CellType, FunctionType, ModuleType
+# Dynamo guards on which of these it has, or on their items.
+_SETTLED = Tensor, tuple, type, BuiltinFunctionType, CellType, FunctionType, ModuleType
 _MODULES_TABLE = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$")
 
 
