@@ -40,7 +40,6 @@ class Compiled:
 
 @dataclass(frozen=True, eq=False)
 class _Lowered:
-    part: str
     graph: Graph
     placement: Placement
 
@@ -112,13 +111,14 @@ class Pipeline:
             return self._link(graph, self._lower_sections(part, sections), shares)
         else:
             whole = self._inline(part, graph, self._lower_sections(part, sections))
+        self._run(self.backend.passes.whole, part, whole.graph, whole.graph)
         return Compiled(self._schedule(whole, [shares.get(x, 0) for x in graph.inputs], refusal), whole.placement)
 
     def _lower(self, part: str, graph: Graph, refusal: str | None, passed: int = 0) -> _Lowered:
         g, placement = lower(graph, self.backend, refusal, passed)
         self.writer.write(part, "lower", g.graph)
         self._run(self.backend.passes.lowered, part, g.graph, g)
-        return _Lowered(part, g.graph, placement)
+        return _Lowered(g.graph, placement)
 
     def _lower_sections(self, part: str, sections: Sequence[Section]) -> list[tuple[Section, _Lowered]]:
         """Those that are alike are lowered once. How a value that is passed on lies in memory is lowering's choice."""
@@ -146,10 +146,9 @@ class Pipeline:
     def _inline(self, part: str, graph: Graph, parts: Sequence[tuple[Section, _Lowered]]) -> _Lowered:
         whole = inline(graph, [(section, lowered.graph) for section, lowered in parts])
         self.writer.write(part, "inline", whole)
-        return _Lowered(part, whole, Placement.total([x.placement for _, x in parts]))
+        return _Lowered(whole, Placement.total([x.placement for _, x in parts]))
 
     def _schedule(self, lowered: _Lowered, shares: Sequence[float], refusal: str | None = None) -> Plan:
-        self._run(self.backend.passes.scheduled, lowered.part, lowered.graph, lowered.graph)
         by_input = {value: share for value, share in zip(lowered.graph.inputs, shares, strict=True) if share}
         return schedule(lowered.graph, self.backend, by_input, refused=refusal is not None)
 

@@ -1,70 +1,53 @@
-"""A guard on which of a frame's objects are one and the same. Dynamo has one for yes, and none for no.
+"""A guard on which objects are one and the same, among those where that decides what a frame does.
 
-Python asks in many ways: by `is`, by `==`, by a key, or by changing one object and then reading another.
+Dynamo has a guard for yes, and none for no. Objects that are only read stay free to be either.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from types import CellType
 from typing import Any
 
-from torch import Tensor
-
 from ort_strategy.torch_compat.dynamo import is_found_from_frame
-from ort_strategy.torch_compat.guard_facts import has_identity
-from ort_strategy.torch_compat.private import (
-    GlobalStateSource,
-    Guard,
-    GuardBuilder,
-    OutputGraph,
-    Source,
-    install_no_tensor_aliasing_guard,
-    install_object_aliasing_guard,
-)
-from ort_strategy.torch_compat.sources import MISSING, Values
+from ort_strategy.torch_compat.guard_facts import which_is_which
+from ort_strategy.torch_compat.guards import identity_counts
+from ort_strategy.torch_compat.private import GlobalStateSource, Guard, GuardBuilder, OutputGraph, closure_variables
 
-SHARED_OBJECT = "an object is now in two places, or no longer is"
+SHARED_OBJECTS = "objects became one, or one became two"
 
-# Dynamo guards on which of these it has, or on their items.
-_SETTLED = Tensor, tuple, type, BuiltinFunctionType, CellType, FunctionType, ModuleType
-_MODULES_TABLE = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$")
+_MODULES_OWN = re.compile(r"(\._(modules|parameters|buffers|\w*hooks\w*)|__dict__)$|\._modules\[[^]]*\]$")
 
 
 def aliasing_guards(output: OutputGraph) -> Iterator[Guard]:
-    """It covers the objects that have any guard, so each that the frame changes gets one."""
-    effects = output.side_effects
+    """If the frame changes an object, the graph still reads all others of its type as they were before."""
+    effects, by_type = output.side_effects, defaultdict(list)
     for value in effects.keepalive:
         variable: Any = effects.id_to_variable.get(id(value))
-        if variable and is_found_from_frame(variable.source) and _needs_guard(value) and effects.is_modified(variable):
-            yield variable.source.make_guard(GuardBuilder.TYPE_MATCH)
+        source = variable and variable.source
+        if is_found_from_frame(source) and not _MODULES_OWN.search(source.name) and not isinstance(value, CellType):
+            by_type[type(value)].append(variable)
+    for alike in by_type.values():
+        if len(alike) > 1 and any(map(effects.is_modified, alike)):
+            yield from (variable.source.make_guard(identity_counts) for variable in alike)
     yield GlobalStateSource().make_guard(_guard_aliasing)
 
 
 def _guard_aliasing(builder: GuardBuilder, guard: Guard) -> None:
-    """Dynamo's guards on tensors compare only addresses, so they serve other objects too."""
-    objects, manager_of = dict(_guarded_objects(builder)), builder.get_guard_manager_from_source
-    firsts: dict[int, Source] = {}
-    for source, value in objects.items():
-        if manager_of(first := firsts.setdefault(id(value), source)) is not manager_of(source):
-            install_object_aliasing_guard(manager_of(first), manager_of(source), [SHARED_OBJECT], None)
-    if len(others := [manager_of(x) for x in firsts.values() if not isinstance(objects[x], dict)]) > 1:
-        install_no_tensor_aliasing_guard(others, [], [SHARED_OBJECT], None)
-    # The manager of a dictionary may refuse that one.
-    if len(identities := [f"id({x.name})" for x in firsts.values() if isinstance(objects[x], dict)]) > 1:
-        condition = f"len({{{', '.join(identities)}}}) == {len(identities)}"
-        builder.add_python_lambda_leaf_guard_to_root([condition], [SHARED_OBJECT])
-
-
-def _guarded_objects(builder: GuardBuilder) -> Iterator[tuple[Source, Any]]:
-    """Not those that are made afresh at each look, as a bound method is."""
     assert builder.check_fn_manager.output_graph is not None
-    values, again = (Values(builder.scope["L"], builder.scope["G"]) for _ in range(2))
-    sources = {each.name: each.originating_source for each in builder.check_fn_manager.output_graph.guards}
-    for name, source in sources.items():
-        may_count = is_found_from_frame(source) and not _MODULES_TABLE.search(name)
-        if may_count and _needs_guard(values[source]) and values[source] is again[source]:
-            yield source, values[source]
+    names_by_type = defaultdict(list)
+    for each in builder.check_fn_manager.output_graph.guards:
+        if each.create_fn is identity_counts:
+            names_by_type[type(builder.get(each))].append(each.name)
+    for kind, names in names_by_type.items():
+        if len(names) > 1:
+            _keep_apart(builder, names, f"two {kind.__name__} {SHARED_OBJECTS}")
 
 
-def _needs_guard(value: Any) -> bool:
-    return value is not MISSING and has_identity(value) and not issubclass(type(value), _SETTLED)
+def _keep_apart(builder: GuardBuilder, names: list[str], failure: str) -> None:
+    # Dynamo names a source by the expression that finds it.
+    find = eval(f"lambda L: ({', '.join(names)})", {**closure_variables(), "G": builder.scope["G"]})
+    now = which_is_which(find(builder.scope["L"]))
+    root: Any = builder.guard_manager.root
+    # An epilogue follows the guards which make sure that the objects are there.
+    root.add_epilogue_lambda_guard(lambda scope: which_is_which(find(scope)) == now, [failure], None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ort_strategy.diagnostics import cures
 from ort_strategy.diagnostics.statistics import Remark
-from ort_strategy.dynamo.aliasing import SHARED_OBJECT
+from ort_strategy.dynamo.aliasing import SHARED_OBJECTS
 from ort_strategy.dynamo.assumptions import GLOBAL_HOOKS, METHOD_REPLACED
 from ort_strategy.dynamo.guards import GLOBAL_SETTING, REGISTRATION
 from ort_strategy.source_files import is_library
@@ -62,9 +62,7 @@ def why_unfit(entry: CacheEntry, frame_locals: Mapping[str, Any]) -> Cause:
 def explain(failure: str, frame_locals: Mapping[str, Any], stack: Sequence[FrameSummary] = ()) -> Cause:
     """Reword a guard's failure, such as `0/1: self._modules['head'].scale == 1.0  # comment`."""
     check = failure.split(": ", 1)[-1].splitlines()[0].split("  #")[0].split(" (HINT")[0].strip()
-    if check.startswith("Duplicate tensor"):  # Dynamo says so of any object.
-        return Cause(SHARED_OBJECT)
-    if check in (REGISTRATION, GLOBAL_SETTING, GLOBAL_HOOKS, METHOD_REPLACED, SHARED_OBJECT):
+    if check in (REGISTRATION, GLOBAL_SETTING, GLOBAL_HOOKS, METHOD_REPLACED) or check.endswith(SHARED_OBJECTS):
         return Cause(check)
     check = _in_users_names(check, frame_locals)
     if match := re.fullmatch(r"(.+) is (not )?None", check):

@@ -33,7 +33,7 @@ from ort_strategy.errors import Uncacheable
 from ort_strategy.options import Options, SkipCheck
 from ort_strategy.source_files import is_library
 from ort_strategy.torch_compat.attempts import UNTRACEABLE, is_users_error, watching_attempts
-from ort_strategy.torch_compat.guard_facts import Same, constant, fact, has_identity, hidden_builtins
+from ort_strategy.torch_compat.guard_facts import Same, constant, fact, has_identity, hidden_builtins, which_is_which
 from ort_strategy.torch_compat.modules import global_hook_tables, named_tree, owner_of
 from ort_strategy.torch_compat.private import GuardedCode, OutputGraph
 from ort_strategy.torch_compat.queries import Query, recording_queries
@@ -176,17 +176,12 @@ class FrameEntry:
             guards = [guard for guard in attempt.guards if guard.name]
             facts += [fact(guard, values, OWN_READERS) for guard in guards]
             facts += [len(values[source]) for source in attempt.key_orders]
-            facts.append(_which_is_which([values[guard.originating_source] for guard in guards]))
+            facts.append(which_is_which(filter(has_identity, (values[x.originating_source] for x in guards))))
         answers = [constant(function(*args, **kwargs)) for function, args, kwargs in queries]
         if isinstance(graph, fx.GraphModule):  # Much larger tensors might make it worth exporting.
             elements = sum(x.numel() for x in tensors_of(frame.f_locals))
             facts += [fingerprint(describe_graph(graph)[1]), max(elements, _FEW_ELEMENTS).bit_length()]
         return identities.digest([facts, answers]), identities
-
-
-def _which_is_which(values: list[Any]) -> list[int]:
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(id(x), len(numbers)) for x in values if has_identity(x)]
 
 
 def _outline(frame: Any) -> str:

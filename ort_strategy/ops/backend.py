@@ -33,8 +33,8 @@ class Passes:
     """On the ATen operators of a backward graph, once it is known which results have a gradient."""
     lowered: Sequence[Callable[[Any], None]] = ()
     """On the `Builder` that holds a graph of primitives, which may stand for several repeated blocks."""
-    scheduled: Sequence[Callable[[Graph], None]] = ()
-    """On a lowered graph that is about to be grouped into sessions. It has a copy of each block that it runs."""
+    whole: Sequence[Callable[[Graph], None]] = ()
+    """On a lowered graph that has a copy of each block. They are left out where blocks share sessions."""
 
 
 class Emitter(Protocol):

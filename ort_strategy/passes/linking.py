@@ -16,9 +16,12 @@ def inline(graph: Graph, lowered: Iterable[tuple[Section, Graph]]) -> Graph:
     """One lowered graph with the inputs and outputs of `graph`. A part that comes several times is copied."""
     stored = {value: Value(value.type) for value in values_in(graph.inputs)}
     whole, outputs = Graph(substitute(graph.inputs, stored), gradients=graph.gradients), dict[Value, Value]()
+    lowered_from: dict[Graph, Section] = {}
     for section, part in lowered:
+        pairs = zip(lowered_from.setdefault(part, section).nodes, section.nodes, strict=True)
+        origins = {first.origin: own.origin for first, own in pairs}
         copies = dict(zip(part.inputs, map(stored.__getitem__, section.inputs), strict=True))
-        whole.nodes += [node.copy(copies) for node in part.nodes]
+        whole.nodes += [node.copy(copies, origins.get(node.origin)) for node in part.nodes]
         results = substitute(part.outputs, copies)
         outputs.update(zip(section.outputs, results, strict=False))
         stored.update(zip(section.passed, results[len(section.outputs) :], strict=True))

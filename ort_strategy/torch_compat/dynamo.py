@@ -22,7 +22,7 @@ from ort_strategy.torch_compat.private import (
     set_code_exec_strategy,
     skip_code,
 )
-from ort_strategy.torch_compat.sources import Values
+from ort_strategy.torch_compat.sources import MISSING, Values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,8 +34,9 @@ def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
 
 
 def source_value(output: OutputGraph, source: Source) -> Any:
-    """The object that `source` names in the frame. Dynamo's own way to it compiles each step afresh."""
-    return Values(output.root_tx.f_locals, output.root_tx.f_globals)[source]
+    """The object that `source` names in the frame, or None. Dynamo's own way to it compiles each step afresh."""
+    value = Values(output.root_tx.f_locals, output.root_tx.f_globals)[source]
+    return None if value is MISSING else value
 
 
 def is_found_from_frame(source: Any) -> bool:

@@ -3,7 +3,7 @@
 import builtins
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -50,8 +50,14 @@ def constant(value: Any) -> Any:
 
 
 def has_identity(value: Any) -> bool:
-    """Whether equal constants are one object is up to the interpreter."""
+    """False for a constant. Whether two equal ones are the same object is up to the interpreter."""
     return type(value) not in LITERALS and type(value) is not tuple
+
+
+def which_is_which(objects: Iterable[Any]) -> list[int]:
+    """A number for each, which only the same object shares."""
+    numbers: dict[int, int] = {}
+    return [numbers.setdefault(id(x), len(numbers)) for x in objects]
 
 
 def surroundings(function: FunctionType) -> tuple[Any, ...]:
@@ -80,7 +86,7 @@ def _tensor(x: torch.Tensor, **_: Any) -> Any:
 
 
 _READERS_BY_KINDS: dict[str, Reader] = {
-    "TYPE_MATCH NOT_NONE_MATCH WEAKREF_ALIVE": lambda x, **_: None,
+    "TYPE_MATCH NOT_NONE_MATCH WEAKREF_ALIVE identity_counts": lambda x, **_: None,
     "ID_MATCH FUNCTION_MATCH CLASS_MATCH MODULE_MATCH BUILTIN_MATCH NN_MODULE": lambda x, **_: Same(x),
     "CLOSURE_MATCH": lambda x: (Same(x.__code__), surroundings(x)) if type(x) is FunctionType else Same(x),
     "EQUALS_MATCH CONSTANT_MATCH CONSTANT_SUBCLASS_MATCH BOOL_MATCH NONE_MATCH": lambda x, **_: constant(x),

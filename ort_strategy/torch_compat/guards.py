@@ -61,6 +61,10 @@ def without_repeats(guards: Iterable[Guard]) -> list[Guard]:
     return list({(x.originating_source, question(x.create_fn)): x for x in guards}.values())
 
 
+def identity_counts(builder: GuardBuilder, guard: Guard) -> None:
+    """Builds nothing. One guard checks all the objects that have this mark, which goes with a block's copies."""
+
+
 def no_hooks(builder: GuardBuilder, guard: Guard) -> None:
     """Builds a guard on a module, in place of one on each of its tables."""
     text = f"not {guard.name}._forward_hooks"

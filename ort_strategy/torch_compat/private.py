@@ -31,7 +31,6 @@ from torch._dynamo.utils import get_metrics_context, graph_break_reasons
 from torch._guards import CompileContext
 
 # Changing a graph's guards.
-from torch._C._dynamo.guards import install_no_tensor_aliasing_guard, install_object_aliasing_guard
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.guards import _get_closure_vars as closure_variables
 from torch._dynamo.output_graph import OutputGraph

@@ -273,7 +273,35 @@ def test_two_objects_that_become_one(make, are_one):
         return self.first(x) if are_one(*self.pair) else self.second(x)
 
     report = assert_as_eager(lambda: Body(forward, pair=[make(), make()]), script)
-    assert not report.graph_breaks and report.exports == 2
+    changes = are_one(make(), one := make()) != are_one(one, one)
+    assert not report.graph_breaks and report.exports == 1 + changes
+
+
+SENTINELS = {
+    "named tuple": functools.partial(collections.namedtuple("Pair", "first second"), None, 0),
+    "tuple": lambda: tuple(range(2)),
+    "size": lambda: torch.Size([2]),
+    "partial": lambda: functools.partial(abs),
+}
+
+
+@pytest.mark.parametrize("make", SENTINELS.values(), ids=SENTINELS)
+def test_a_sentinel_is_told_from_its_equal(make):
+    def forward(self, x, given):
+        return self.first(x) if given is self._hooks else self.second(x)
+
+    assert_as_eager(lambda: Body(forward, _hooks=make()), lambda m: [m(rows(), x) for x in (make(), m._hooks)])
+
+
+def test_objects_that_are_only_read_may_become_one():
+    def script(model):
+        pool = [{"weight": 2} for _ in range(3)]
+        return [model(rows(), [pool[i] for i in chosen]) for chosen in ((0, 1, 2), (0, 0, 1), (2, 1, 2))]
+
+    def forward(self, x, tasks):
+        return self.first(x) * sum(task["weight"] for task in tasks)
+
+    assert assert_as_eager(lambda: Body(forward), script).exports == 1
 
 
 LOOKUPS = {
@@ -299,7 +327,8 @@ def test_an_object_that_becomes_one_of_the_keys(make, lookup):
         before, model.key = steps(model, 2), model.other
         return before, steps(model, 1)
 
-    assert assert_as_eager(build, script).graphs[1].cause == "an object is now in two places, or no longer is"
+    found = assert_as_eager(build, script)
+    assert found.graphs[1].cause == f"two {make.__name__} objects became one, or one became two"
 
 
 def entered_after_a_break(self, x, make):

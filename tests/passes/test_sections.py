@@ -160,6 +160,13 @@ def test_a_stack_in_one_session_is_as_eager(case, work, pretend_gpu):
 
 
 @pytest.mark.slow
+def test_copied_nodes_bear_their_own_blocks_names(work, pretend_gpu, tmp_path):
+    assert_as_eager(Stack, train, save_onnx=tmp_path)
+    nodes = [node for file in tmp_path.glob("*forward*.onnx") for node in onnx.load(file).graph.node]
+    assert work["inlined"] and {f"blocks.{number}.up" for number in range(6)} <= {x.name.split("/")[0] for x in nodes}
+
+
+@pytest.mark.slow
 def test_a_stack_with_a_users_stock_operator_in_one_graph(work, pretend_gpu):
     register_symbolic(aten.sin.default)(lambda g, x: g.op("Sin", x))
     try:

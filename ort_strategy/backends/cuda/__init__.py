@@ -87,7 +87,7 @@ class CudaBackend:
             # cuBLAS has such products from Ampere on.
             backward=[casts.widen_gradients_early] if self.gpu.architecture >= 80 else [],
             lowered=[use_torch_kernels, rows.unroll_short_sums, rows.fuse_rows],
-            scheduled=[rows.batch_weight_kernels],
+            whole=[rows.batch_weight_kernels],
         )
 
     def memory_order(self, operands: Sequence[Layout]) -> tuple[int, ...] | None:

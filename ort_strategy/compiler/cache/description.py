@@ -80,15 +80,15 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             isinstance(item, SYMBOLIC_NUMBERS) or (is_plain and item.layout is torch.strided and not item.is_nested)
         ):
             raise Uncacheable(f"it takes a {type(item).__name__}")
-    # A parameter of fixed sizes is traced as it is, and making a fake one takes long.
+    # A parameter of fixed sizes is traced as it is, and a fake one is slow to make. torch passes a string by.
     are_fixed = list(map(is_fixed_weight, module.graph.find_nodes(op="placeholder"), inputs))
     others = ["" if is_fixed else x for x, is_fixed in zip(inputs, are_fixed, strict=True)]
     fakes = prepare_module(module, others, {})[4]
     identities: dict[int, int] = {}
     storages: dict[StorageWeakRef, int] = {}
 
-    def describe(given: Any, traced: Any) -> Any:
-        if not isinstance(x := traced, torch.Tensor):
+    def describe(x: Any, given: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
             return expression_of(x)
         flags = x.requires_grad, x.is_leaf, x._is_view(), x.is_conj(), x.is_neg(), x.is_inference()
         identity = identities.setdefault(id(given), len(identities))
@@ -96,7 +96,7 @@ def describe_inputs(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         return x.dtype, x.device, layout_expressions(x), flags, identity, storage
 
     rows = zip(inputs, fakes, are_fixed, strict=True)
-    return repr([describe(given, given if is_fixed else fake) for given, fake, is_fixed in rows])
+    return repr([describe(given if is_fixed else fake, given) for given, fake, is_fixed in rows])
 
 
 def share_memory(inputs: Sequence[Any]) -> bool:
