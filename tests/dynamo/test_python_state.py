@@ -310,12 +310,15 @@ LOOKUPS = {
     "a set": lambda self: self.key in self.members,
     "a set that the call makes": lambda self: len({self.key, self.other}) == 1,
     "keys that are tuples": lambda self: (self.key, 1) in {(self.other, 1): 0},
+    "a deque": lambda self: self.key in collections.deque([self.other]),
+    "a dictionary's items": lambda self: (0, self.key) in {0: self.other}.items(),
+    "the method behind ==": lambda self: self.key.__eq__(self.other) is True,
 }
 
 
 @pytest.mark.parametrize("make", [Plain, pytest.param(torch.nn.Tanh, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("lookup", LOOKUPS)
-def test_an_object_that_becomes_one_of_the_keys(make, lookup):
+def test_an_object_that_becomes_one_of_those_looked_through(make, lookup):
     def build():
         other = make()
         return Body(forward, key=make(), other=other, table={other: 1}, members={other})
@@ -329,6 +332,19 @@ def test_an_object_that_becomes_one_of_the_keys(make, lookup):
 
     found = assert_as_eager(build, script)
     assert found.graphs[1].cause == f"two {make.__name__} objects became one, or one became two"
+
+
+@pytest.mark.parametrize("are_one", [lambda a, b: a.forward == b.forward, lambda a, b: hash(a) == hash(b)])
+def test_methods_and_hashes_follow_their_objects(are_one):
+    def forward(self, x, a, b):
+        x = self.first(x)
+        return self.second(x) if are_one(a, b) else -x
+
+    def script(model):
+        one, other = torch.nn.Tanh(), torch.nn.Tanh()
+        return [model(rows(), one, x) for x in (other, one, other)]
+
+    assert_as_eager(lambda: Body(forward), script)
 
 
 def entered_after_a_break(self, x, make):

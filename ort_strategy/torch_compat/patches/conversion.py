@@ -34,6 +34,8 @@ _PATCHES = (
     grad_modes.grad_modes_as_objects,
     hook_guards.one_guard_for_no_hooks,
     identity.compared_objects_marked,
+    identity.implicit_comparisons_marked,
+    identity.items_of_dictionaries_marked,
     identity.keys_marked,
     late_reads.late_reads_stay_in_python,
     lengths.longest_lengths_are_inputs,

@@ -18,11 +18,12 @@ from torch._dynamo.variables.lists import SizeVariable
 from ort_strategy.torch_compat.dynamo import break_graph, is_found_from_frame, known, source_value
 from ort_strategy.torch_compat.guard_facts import has_identity
 from ort_strategy.torch_compat.guards import identity_counts
-from ort_strategy.torch_compat.names import Patch, around
-from ort_strategy.torch_compat.private import InstructionTranslator
+from ort_strategy.torch_compat.names import Patch, around, optional
+from ort_strategy.torch_compat.private import IS_BEFORE_2_13, InstructionTranslator
 
 _GUARDED_BY_DYNAMO = Tensor, type, enum.Enum
 _KEY = "torch._dynamo.variables.hashable:HashableTracker"
+_PROTOCOL = "torch._dynamo.variables.object_protocol"
 _COMPARISONS = {"is": operator.is_, "is not": operator.is_not, "==": operator.eq, "!=": operator.ne}
 
 
@@ -37,15 +38,37 @@ def compared_objects_marked() -> Iterator[None]:
         result = original(builtin, tx, args, kwargs)
         if builtin.fn in _COMPARISONS.values():
             _mark_compared(builtin.fn, *args)
+        elif builtin.fn is hash:
+            _mark_key(*args)
         return result
 
-    # The instructions have handlers that were bound before any patch. `in` and its like call the operators.
+    # The instructions have handlers that were bound before any patch.
     handlers = symbolic_convert.compare_op_handlers
     with (
         patch.dict(handlers, {sign: functools.partial(compare, sign, handlers[sign]) for sign in _COMPARISONS}),
         around(variables.BuiltinVariable, "call_function", call),
     ):
         yield
+
+
+def implicit_comparisons_marked() -> Patch:
+    """Those of `object.__eq__` and of searches such as `in`, which need not pass through an operator."""
+
+    def call_method(original: Callable[..., Any], left: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        result = original(left, tx, name, args, kwargs)
+        if name == "__eq__":
+            _mark_compared(operator.eq, left, *args)
+        return result
+
+    if IS_BEFORE_2_13:
+        return around(variables.UserDefinedObjectVariable, "call_method", call_method)
+    return around(pkgutil.resolve_name(_PROTOCOL), "vt_identity_compare", _mark_after)
+
+
+@optional
+def items_of_dictionaries_marked() -> Patch:
+    """Some releases have a shortcut for `in` on those."""
+    return around(variables.UserDefinedObjectVariable, "is_python_equal", _mark_after)
 
 
 def keys_marked() -> Patch:
@@ -55,6 +78,12 @@ def keys_marked() -> Patch:
 
     nested = getattr(variables.ConstDictVariable, "_HashableTracker", None)  # Before 2.13.
     return around(nested or pkgutil.resolve_name(_KEY), "__init__", make_key)
+
+
+def _mark_after(compare: Callable[..., Any], left: Any, right: Any) -> Any:
+    result = compare(left, right)
+    _mark_compared(operator.eq, left, right)
+    return result
 
 
 def _mark_key(key: Any) -> None:
@@ -78,6 +107,8 @@ def _mark_compared(comparison: Callable[..., Any], left: Any, right: Any) -> Non
     # Dynamo forgets where partials and sizes come from. And the interpreter may merge equal tuples.
     if are(FunctoolsPartialVariable) or (asks_identity and (are(SizeVariable) or are_outer_tuples)):
         break_graph(f"Two {left.python_type().__name__} objects are compared by identity")
+    if are(variables.UserMethodVariable) and not asks_identity:  # Some releases disregard what they are bound to.
+        break_graph("Two bound methods are compared")
     if asks_identity or are(variables.UserDefinedObjectVariable):
         _mark(left, right)
     elif are(variables.BaseListVariable):
