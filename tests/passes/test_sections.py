@@ -22,6 +22,7 @@ from ort_strategy.compiler import pipeline
 from ort_strategy.ir import Graph, Origin, TensorType, Value
 from ort_strategy.passes.sections import sections_of
 from ort_strategy.runtime.executor import Executor
+from ort_strategy.runtime.native import bfloat16_level, kernel_library
 from ort_strategy.runtime.plan import SessionStep
 
 aten = torch.ops.aten
@@ -233,11 +234,25 @@ def test_views_of_a_state_share_its_memory(work):
 
 
 @needs_kernels
-@pytest.mark.parametrize("halves", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_images_pass_between_sections_without_a_copy(halves, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("halves", "casts"),
+    [
+        (None, 0),
+        # The cast of what the stack is given no longer shares a kernel.
+        pytest.param("native", 1, marks=pytest.mark.slow),
+        # Convolutions that read float32 also need each image widened again after a cut.
+        pytest.param("float32", 11, marks=pytest.mark.slow),
+    ],
+)
+def test_images_pass_between_sections_without_a_copy(halves, casts, monkeypatch, tmp_path):
+    if halves == "native" and not (kernel_library().isa == "avx2" or bfloat16_level()):
+        pytest.skip("these kernels have no bfloat16 products")
+    if halves:
+        monkeypatch.setenv("ORT_STRATEGY_BFLOAT16", halves)
+
     def run(name):
         plans, initialise = [], Executor.__init__
-        with monkeypatch.context() as patch, torch.autocast("cpu", enabled=halves):
+        with monkeypatch.context() as patch, torch.autocast("cpu", enabled=bool(halves)):
             patch.setattr(
                 Executor, "__init__", lambda x, plan, *a, **k: plans.append(plan) or initialise(x, plan, *a, **k)
             )
@@ -252,8 +267,7 @@ def test_images_pass_between_sections_without_a_copy(halves, monkeypatch, tmp_pa
     monkeypatch.setattr(pipeline, "sections_of", lambda graph: [])
     whole, _, whole_kernels = run("whole")
     torch.testing.assert_close(results, whole, rtol=0, atol=0)
-    # One cast, of what the stack is given, no longer shares a kernel. A copy at each cut would add ten.
-    assert shares_models and kernels <= whole_kernels + halves
+    assert shares_models and kernels <= whole_kernels + casts, "a copy at each cut would add ten"
 
 
 def products_and_sums(addends):
