@@ -30,6 +30,7 @@ def started(*arguments, cwd, env=None):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONWARNINGS": "ignore:Guards may run slower on Python 3.13.0",  # torch's advice, whatever is tested.
         **(env or {}),
     }
     command = [sys.executable, *map(str, arguments)]
