@@ -19,6 +19,7 @@ from ort_strategy.ir.layout import root_of
 from ort_strategy.runtime.sizes import readings
 from ort_strategy.torch_compat.aot import apart_from_trace
 from ort_strategy.torch_compat.modes import computing_mode
+from ort_strategy.torch_compat.operators import register_fake
 from ort_strategy.torch_compat.private import suggest_memory_format
 from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
 
@@ -113,12 +114,12 @@ class _BlockFunction(torch.autograd.Function):
         return None, *(None if x is None else next(found) for x in call.gradient_examples)
 
 
-@torch.library.register_fake(_BLOCK, lib=_library)
+@register_fake(_BLOCK, _library)
 def _results(call: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [*map(_like, _calls.get()[call].joint.result_examples), torch.empty(0)]
 
 
-@torch.library.register_fake(_BLOCK_BACKWARD, lib=_library)
+@register_fake(_BLOCK_BACKWARD, _library)
 def _gradients(call: int, saved: Tensor, gradients: Sequence[Tensor]) -> list[Tensor]:
     return [_like(x) for x in _calls.get()[call].gradient_examples if x is not None]
 

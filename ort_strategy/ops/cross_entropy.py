@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ort_strategy.torch_compat.operators import register_fake
+
 RULE = "*, int ignore_index, float label_smoothing"
 GRADIENT_ARGUMENTS = "Tensor scales, Tensor logits, Tensor labels, Tensor normalisers"
 
@@ -46,11 +48,11 @@ _library.impl(CROSS_ENTROPY, _loss_in_torch, "CompositeExplicitAutograd")
 _library.impl(CROSS_ENTROPY_GRADIENT, _gradient_in_torch, "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake(CROSS_ENTROPY, lib=_library)
+@register_fake(CROSS_ENTROPY, _library)
 def _traced_loss(logits: Tensor, labels: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape[0]), logits.new_empty(logits.shape[0], 2)
 
 
-@torch.library.register_fake(CROSS_ENTROPY_GRADIENT, lib=_library)
+@register_fake(CROSS_ENTROPY_GRADIENT, _library)
 def _traced_gradient(scales: Tensor, logits: Tensor, *_: Any, **__: Any) -> Tensor:
     return logits.new_empty(logits.shape)

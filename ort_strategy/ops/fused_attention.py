@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ort_strategy.torch_compat.operators import register_fake
+
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, *, float scale, float dropout, bool causal"
 )
@@ -21,11 +23,11 @@ def _heads_inside(x: torch.Tensor, size: int) -> torch.Tensor:
     return x.new_empty(batch, length, heads, size)
 
 
-@torch.library.register_fake(ATTENTION, lib=_library)
+@register_fake(ATTENTION, _library)
 def _traced_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
     return _heads_inside(query, value.shape[-1])
 
 
-@torch.library.register_fake(ATTENTION_GRADIENT, lib=_library)
+@register_fake(ATTENTION_GRADIENT, _library)
 def _traced_gradient(grad: torch.Tensor, *arguments: torch.Tensor, **_: Any) -> tuple[torch.Tensor, ...]:
     return tuple(_heads_inside(x, x.shape[-1]) for x in arguments[:3])

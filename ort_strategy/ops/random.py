@@ -8,6 +8,7 @@ from ort_strategy.ir import Prim, Size
 from ort_strategy.ops.builder import Builder
 from ort_strategy.ops.registry import built_in
 from ort_strategy.ops.tensor import Tensor
+from ort_strategy.torch_compat.operators import register_fake
 
 _library = torch.library.Library("ort_strategy", "FRAGMENT")
 _library.define("seed() -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
@@ -27,8 +28,8 @@ def _mask_in_torch(seed: torch.Tensor, shape: Sequence[int], p: float) -> torch.
 
 _library.impl("seed", _seed, "CompositeExplicitAutograd")
 _library.impl("dropout_mask", _mask_in_torch, "CompositeExplicitAutograd")
-torch.library.register_fake(SEED, lambda: torch.empty((), dtype=torch.int64, device="cpu"), lib=_library)
-torch.library.register_fake(DROPOUT_MASK, lambda seed, shape, p: seed.new_empty(shape, dtype=torch.bool), lib=_library)
+register_fake(SEED, _library)(lambda: torch.empty((), dtype=torch.int64, device="cpu"))
+register_fake(DROPOUT_MASK, _library)(lambda seed, shape, p: seed.new_empty(shape, dtype=torch.bool))
 
 
 @built_in(DROPOUT_MASK)

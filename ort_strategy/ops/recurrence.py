@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ort_strategy.torch_compat.operators import register_fake
+
 _COMMON = "Tensor? batch_sizes, *, str cell, bool reverse, bool bfloat16"
 
 _library = torch.library.Library("ort_strategy", "FRAGMENT")
@@ -33,14 +35,14 @@ RECURRENT_LAYERS = [
 """torch's operators, for padded sequences and for packed ones."""
 
 
-@torch.library.register_fake(RECURRENCE, lib=_library)
+@register_fake(RECURRENCE, _library)
 def _traced_recurrence(input_terms: Tensor, initial: Tensor, *_: Any, cell: str, **__: Any) -> tuple[Tensor, ...]:
     rows, width = input_terms.shape[0], initial.shape[2]
     shapes = (rows, width), initial.shape, (rows, width), (rows, _SAVED_FOR_EACH_UNIT[cell] * width)
     return tuple(map(initial.new_empty, shapes))
 
 
-@torch.library.register_fake(RECURRENCE_GRADIENT, lib=_library)
+@register_fake(RECURRENCE_GRADIENT, _library)
 def _traced_gradient(
     d_output: Tensor, d_final: Tensor, weight: Tensor, *_: Any, cell: str, **__: Any
 ) -> tuple[Tensor, ...]:

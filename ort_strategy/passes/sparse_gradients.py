@@ -9,6 +9,7 @@ from torch import Tensor
 from ort_strategy.ir import Graph, values_in
 from ort_strategy.ops.backend import Backend
 from ort_strategy.options import Options
+from ort_strategy.torch_compat.operators import register_fake
 
 aten = torch.ops.aten
 
@@ -17,9 +18,7 @@ _library.define("sparse_gradient(Tensor grad, Tensor indices, SymInt rows, SymIn
 _library.impl("sparse_gradient", lambda *args: aten.embedding_sparse_backward(*args), "CompositeExplicitAutograd")
 
 _SPARSE_GRADIENT = torch.ops.ort_strategy.sparse_gradient.default
-torch.library.register_fake(
-    _SPARSE_GRADIENT, lambda grad, indices, rows, *_: grad.new_empty(rows, grad.shape[-1]), lib=_library
-)
+register_fake(_SPARSE_GRADIENT, _library)(lambda grad, indices, rows, *_: grad.new_empty(rows, grad.shape[-1]))
 
 
 def embedding_backward(

@@ -9,6 +9,7 @@ from torch import fx
 from torch._dispatch.python import suspend_functionalization
 from torch._functorch.aot_autograd import prepare_aot_module_simplified
 from torch._subclasses.functional_tensor import disable_functional_mode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 # Before 2.12: an argument for Inductor's CUDA graphs, which has no default.
@@ -25,7 +26,7 @@ def prepare_module(module: fx.GraphModule, inputs: Sequence[Any], decompositions
 
 def module_like(module: fx.GraphModule, attributes: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
     """A module of `graph`, which has the same inputs as Dynamo's `module`, with what Dynamo has noted of them."""
-    like = fx.GraphModule(attributes, graph)
+    like = _LazyGraphModule(attributes, graph)  # It is only interpreted.
     like.meta.update(module.meta)
     pairs = zip(module.graph.find_nodes(op="placeholder"), graph.find_nodes(op="placeholder"), strict=True)
     for old, new in [(module, like), *pairs]:

@@ -4,13 +4,16 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey
 from torch._decomp import _core_aten_decompositions_post_autograd
+from torch._library import simple_registry
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, resolve_key
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 
@@ -19,6 +22,17 @@ _CHECKING = re.compile(
     r"(_assert_async|(binary_)?cross_entropy|embedding|gather|index(_[a-z]+)?|nll_loss\w*_forward|scatter\w*|take"
     r"|floor_divide|fmod|remainder)\."
 )
+
+
+def register_fake(op: OpOverload, library: torch.library.Library) -> Callable[[F], F]:
+    """torch's own finds its caller by resolving the path of every loaded module, which takes a tenth of a second."""
+
+    def register(function: F) -> F:
+        source = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+        simple_registry.singleton.find(op.name()).fake_impl.register(function, source, lib=library)
+        return function
+
+    return register
 
 
 def is_view(op: Any) -> bool:

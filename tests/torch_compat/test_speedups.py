@@ -7,13 +7,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from capture_kit import Net, Pair
+from torch import fx
 from torch._dynamo.source import LocalSource
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ort_strategy.dynamo import guards
 from ort_strategy.torch_compat.patches import speedups
-from ort_strategy.torch_compat.shapes import expression_of
+from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
 
 
 def folded(_, hidden):
@@ -74,6 +76,28 @@ def test_a_comparison_that_bounds_settle_holds_for_every_size(least):
             elif operation is torch.sym_max and result in (known := [expression_of(a), expression_of(b)]):
                 assert all(max(x[i], x[j]) == x[(i, j)[known.index(result)]] for x in samples), (a, b)
     assert settled > 50
+
+
+def test_fixed_sizes_get_the_layout_that_torch_gives_them(monkeypatch):
+    def layouts():
+        fixed = (StatelessSymbolicContext([DimDynamic.STATIC] * x.ndim) for x in tensors)
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+        fakes = [mode.from_tensor(x, symbolic_context=each) for x, each in zip(tensors, fixed, strict=True)]
+        return list(map(layout_expressions, fakes))
+
+    x = torch.randn(4, 6, 8)
+    tensors = [x, x.mT, x[1:, ::2], x[:, :1].expand(4, 5, 8), x[:0], x[0, 0, 3]]
+    expected = layouts()
+    monkeypatch.delattr(ShapeEnv, "create_symbol")
+    with speedups.quick_tracing():
+        assert layouts() == expected
+
+
+def test_a_graph_is_turned_into_python_only_if_it_is_run(monkeypatch):
+    graphs, generate = [], fx.Graph.python_code
+    monkeypatch.setattr(fx.Graph, "python_code", lambda x, *a, **k: graphs.append(x) or generate(x, *a, **k))
+    Pair(Net()).check()
+    assert not any("example_value" in node.meta for graph in graphs for node in graph.nodes)
 
 
 def test_a_module_without_hooks_has_one_guard_for_that(monkeypatch):

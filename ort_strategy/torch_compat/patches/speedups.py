@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 from ort_strategy.torch_compat.names import Patch, optional
-from ort_strategy.torch_compat.patches import result_types, size_arithmetic
+from ort_strategy.torch_compat.patches import deep_graphs, result_types, size_arithmetic
 
 _active = threading.Lock()
 
@@ -87,6 +87,11 @@ _SPEEDUPS = (
     _no_guard_profile,
     _no_guard_text,
     _remembered_source_lines,
+    deep_graphs.fixed_sizes_without_symbols,
+    deep_graphs.no_code_for_assertions,
+    deep_graphs.no_names_for_export,
+    deep_graphs.no_size_guards_sought_for_weights,
+    deep_graphs.remembered_stack_lines,
     result_types.contiguous_views_at_once,
     result_types.results_without_decomposing,
     size_arithmetic.products_compared_by_bounds,
