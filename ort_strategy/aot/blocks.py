@@ -1,9 +1,11 @@
 """A repeated block is differentiated once. The graph around it sees one operator, whose IR is inlined afterwards."""
 
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -30,14 +32,17 @@ _library.define("block_backward(int call, Tensor saved, Tensor[] gradients) -> T
 _BLOCK, _BLOCK_BACKWARD = torch.ops.ort_strategy.block.default, torch.ops.ort_strategy.block_backward.default
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     joint: Joint
     paths: tuple[str, str]
     """Of the module that was traced, and of the one that is called."""
-    hidden: dict[int, int]
+    hidden: Mapping[int, int]
     """For each of the block's inputs that is a hidden weight, its position among those of the whole graph."""
     has_backward: bool = False
+    results: Sequence[Tensor] = ()
+    followers: list[tuple["_Call", int]] = field(default_factory=list)
+    """Calls that the trace does not see, each with the slot in which it takes the result of the one before."""
 
     @property
     def gradient_examples(self) -> list[Tensor | None]:
@@ -65,7 +70,10 @@ class Block(nn.Module):
         self._differentiate, self._subgraph, self._path = differentiate, subgraph, path
         self._joints: dict[Hashable, Joint | None] = {}
 
-    def forward(self, path: str, *inputs: Any) -> Sequence[Tensor]:
+    def forward(
+        self, path: str, *inputs: Any, carried: int | None = None, weights: Mapping[int, int] = {}
+    ) -> Sequence[Tensor]:
+        """`carried` and `weights` come from `hide_weights`."""
         hidden = {slot: x.position for slot, x in enumerate(inputs) if isinstance(x, HiddenWeight)}
         examples = [x.tensor if isinstance(x, HiddenWeight) else x for x in inputs]
         key = computing_mode(), *map(_kind, examples)
@@ -76,12 +84,15 @@ class Block(nn.Module):
             raise WeightsNeeded
         if joint is None:
             return fx.Interpreter(self._subgraph).run(*inputs)
-        calls, changed = _calls.get(), [inputs[position] for position in joint.signature.mutated]
-        calls.append(_Call(joint, (module_name(self._path), module_name(path)), hidden))
-        results = _BlockFunction.apply(len(calls) - 1, *inputs)
-        for old, new in zip(changed, results, strict=False):
-            old.copy_(new)
-        return results[len(changed) :]
+        calls, paths = _calls.get(), (module_name(self._path), module_name(path))
+        if hidden and carried is not None and calls and _can_follow(calls[-1], joint, inputs, carried, weights):
+            calls[-1].followers.append((_Call(joint, paths, weights), carried))
+            return calls[-1].results
+        calls.append(call := _Call(joint, paths, hidden))
+        call.results = _BlockFunction.apply(len(calls) - 1, *inputs)
+        for position, new in zip(joint.signature.mutated, call.results, strict=False):
+            inputs[position].copy_(new)
+        return call.results[len(joint.signature.mutated) :]
 
     def _trace(self, inputs: Sequence[Any]) -> Joint | None:
         if not all(_is_plain(x) for x in inputs if isinstance(x, Tensor)):
@@ -90,6 +101,15 @@ class Block(nn.Module):
             fresh = [_like(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs]
             joint = self._differentiate(self._subgraph, fresh)
         return joint if joint.is_self_contained and all(map(_is_plain, joint.result_examples)) else None
+
+
+def _can_follow(last: _Call, joint: Joint, inputs: Sequence[Any], carried: int, weights: Collection[int]) -> bool:
+    """Whether the result and the gradient can pass from block to block as they are, and nothing has to be added up."""
+    if last.joint is not joint or joint.signature.results != 1 or inputs[carried] is not last.results[0]:
+        return False
+    gradients = [(slot, x) for slot, x in enumerate(joint.gradient_examples) if x is not None and slot not in weights]
+    given = [(carried, layout_expressions(x)) for x in joint.tangent_examples]
+    return [(slot, layout_expressions(x)) for slot, x in gradients] == given
 
 
 class _BlockFunction(torch.autograd.Function):
@@ -142,29 +162,32 @@ def _kind(x: Any) -> Hashable:
 
 def inline_blocks(graph: Graph, signature: Signature) -> None:
     """That also gives each hidden weight its place among the inputs, and its gradient one among the outputs."""
-    calls, converted, symbols = _calls.get(), dict[Joint, Graph](), readings(graph.inputs[: signature.arguments])
-    instances: dict[Value, _Instance] = {}
-    unfinished = {number for number, call in enumerate(calls) if call.has_backward and call.hidden}
+    calls, symbols = _calls.get(), readings(graph.inputs[: signature.arguments])
+    block_of, numbers = functools.cache(functools.partial(_block_graph, symbols=symbols)), itertools.count()
+    instances: dict[tuple[Value, _Call], _Instance] = {}
+    unfinished = {call for call in calls if call.has_backward and (call.hidden or call.followers)}
 
-    def rule(node: Node) -> Sequence[Any] | None:
-        if node.op is _BLOCK_BACKWARD:
-            found, hidden = instances[node.args[1]].backward(node.args[2]), calls[node.args[0]].hidden
-            unfinished.discard(node.args[0])
-            for slot, position in hidden.items():
-                graph.outputs[signature.results + position] = found[slot]
-            return [x for slot, x in enumerate(found) if x is not None and slot not in hidden]
-        if node.op is not _BLOCK:
-            return None
-        call, saved = calls[node.args[0]], node.outputs[-1]
-        if call.joint not in converted:
-            converted[call.joint] = _block_graph(call.joint, symbols)
-        block, visible = converted[call.joint], iter(node.args[1])
-        for slot, position in call.hidden.items():
-            graph.inputs[position] = Value(block.inputs[slot].type)
+    def forward(call: _Call, visible: Sequence[Value], saved: Value) -> list[Value]:
+        block = block_of(call.joint)
         slots = (slot for slot, x in enumerate(block.inputs[: call.joint.signature.arguments]) if isinstance(x, Value))
-        arguments = [graph.inputs[call.hidden[slot]] if slot in call.hidden else next(visible) for slot in slots]
-        instances[saved] = _Instance(graph, block, call, len(instances))
-        return [*instances[saved].forward(arguments), saved]
+        arguments = dict(zip((slot for slot in slots if slot not in call.hidden), visible, strict=True))
+        for each in (call, *(follower for follower, _ in call.followers)):
+            instances[saved, each] = _Instance(graph, signature, block, each, next(numbers))
+        results = instances[saved, call].forward(arguments)
+        for follower, carried in call.followers:
+            results = instances[saved, follower].forward(arguments | {carried: results[0]})
+        return [*results, saved]
+
+    def backward(call: _Call, saved: Value, tangents: Sequence[Any]) -> list[Value]:
+        unfinished.discard(call)
+        for follower, carried in reversed(call.followers):
+            tangents = [instances[saved, follower].backward(tangents)[carried]]
+        return list(instances[saved, call].backward(tangents).values())
+
+    def rule(node: Node) -> Sequence[Value] | None:
+        if node.op is _BLOCK:
+            return forward(calls[node.args[0]], node.args[1], node.outputs[-1])
+        return backward(calls[node.args[0]], *node.args[1:]) if node.op is _BLOCK_BACKWARD else None
 
     graph.rewrite(rule)
     if unfinished:
@@ -184,19 +207,28 @@ def _block_graph(joint: Joint, symbols: Collection[sympy.Symbol]) -> Graph:
 class _Instance:
     """Appends copies of a block's nodes to the graph that calls it."""
 
-    def __init__(self, graph: Graph, block: Graph, call: _Call, number: int) -> None:
-        self._graph, self._block, self._signature = graph, block, call.joint.signature
-        self._paths, self._number = call.paths, number
+    def __init__(self, graph: Graph, outer: Signature, block: Graph, call: _Call, number: int) -> None:
+        self._graph, self._outer, self._block, self._signature = graph, outer, block, call.joint.signature
+        self._paths, self._hidden, self._number = call.paths, call.hidden, number
         self._copies: dict[Value, Value] = {}
         self._origins: dict[Origin, Origin] = {}
 
-    def forward(self, arguments: Sequence[Value]) -> list[Value]:
-        self._copy(self._block.inputs[: self._signature.arguments], arguments, backward=False)
+    def forward(self, visible: Mapping[int, Value]) -> list[Value]:
+        """`visible` has its other arguments than the hidden weights, by slot."""
+        arguments = dict(visible)
+        for slot, position in self._hidden.items():
+            arguments[slot] = self._graph.inputs[position] = Value(self._block.inputs[slot].type)
+        given = [arguments[slot] for slot in sorted(arguments)]
+        self._copy(self._block.inputs[: self._signature.arguments], given, backward=False)
         return substitute(self._block.outputs[: self._signature.results], self._copies)
 
-    def backward(self, tangents: Sequence[Value]) -> list[Value | None]:
+    def backward(self, tangents: Sequence[Value]) -> dict[int, Value]:
+        """The gradients of those other arguments."""
         self._copy(self._block.inputs[self._signature.arguments :], tangents, backward=True)
-        return substitute(self._block.outputs[self._signature.results :], self._copies)
+        found = substitute(self._block.outputs[self._signature.results :], self._copies)
+        for slot, position in self._hidden.items():
+            self._graph.outputs[self._outer.results + position] = found[slot]
+        return {slot: x for slot, x in enumerate(found) if x is not None and slot not in self._hidden}
 
     def _copy(self, inputs: Sequence[Any], given: Sequence[Value], backward: bool) -> None:
         self._copies.update(zip(values_in(inputs), given, strict=True))

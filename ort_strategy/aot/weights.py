@@ -1,6 +1,6 @@
 """Keeps the weights of repeated blocks out of the trace around them, whose time would grow with their number."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -27,17 +27,30 @@ def hide_weights(outlined: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     """`inputs`, with a stand-in for each parameter that only one call of a block reads.
 
     Each call keeps its first trainable one, or autograd might see no reason to go back through it.
+    A call that continues the one before it is told so, since the trace may then do without it altogether.
     """
     positions = {node: position for position, node in enumerate(outlined.graph.find_nodes(op="placeholder"))}
 
-    def is_own_weight(node: fx.Node) -> bool:
+    def is_own_weight(node: Any) -> bool:
         return node in positions and len(node.users) == 1 and is_fixed_weight(node, inputs[positions[node]])
 
     traced = list(inputs)
     for call in outlined.graph.find_nodes(op="call_module"):
-        own = [positions[node] for node in call.all_input_nodes if is_own_weight(node)]
-        kept = next((position for position in own if inputs[position].requires_grad), None)
-        for position in set(own) - {kept}:
+        own = {slot: positions[node] for slot, node in enumerate(call.args[1:]) if is_own_weight(node)}
+        kept = next((position for position in own.values() if inputs[position].requires_grad), None)
+        for position in set(own.values()) - {kept}:
             traced[position] = weight = HiddenWeight(position)
             weight.position, weight.tensor = position, inputs[position]
+        if (carried := _carried_slot(call, own)) is not None:
+            call.kwargs = {"carried": carried, "weights": own}
     return traced
+
+
+def _carried_slot(call: fx.Node, weights: Collection[int]) -> int | None:
+    """Where `call` takes the only result of the call just before it, if nothing else differs but their `weights`."""
+    result, last = call.prev, call.prev.prev
+    if (last.op, last.target) != (call.op, call.target) or (*last.users, *result.users) != (result, call):
+        return None
+    pairs = enumerate(zip(last.args[1:], call.args[1:], strict=True))
+    changed = [slot for slot, (old, new) in pairs if new is not old and slot not in weights]
+    return changed[0] if len(changed) == 1 and call.args[1 + changed[0]] is result else None

@@ -11,6 +11,7 @@ from tiny_language_models import tiny_model, token_batches
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ort_strategy.aot import blocks, tracing
 from ort_strategy.aot.joint import Joint
 from ort_strategy.aot.weights import HiddenWeight
 from ort_strategy.torch_compat.repeats.template import Template
@@ -162,6 +163,62 @@ def test_the_trace_around_blocks_sees_only_the_weights_that_it_needs(case, monke
     monkeypatch.setattr(Joint, "__init__", trace)
     assert_as_eager(lambda: Stack(**arguments), lambda model: (steps(model, 2), list(model.parameters())))
     assert hidden == expected
+
+
+def sharing(make):
+    def loop(model, x):
+        shared = make(x)
+        for block in model.blocks:
+            x = block(x, shared)
+        return x
+
+    return {"extra": lambda block, x, shared: x * shared, "loop": loop}
+
+
+def with_a_tied_weight(model):
+    for block in model.blocks:
+        block.up.weight = model.blocks[0].up.weight
+
+
+def doubling_the_third(model, x):
+    for number, block in enumerate(model.blocks):
+        x = block(x * 2 if number == 3 else x)
+    return x
+
+
+def reading_the_third(model, x):
+    states = [x := block(x) for block in model.blocks]
+    return x * states[2]
+
+
+# With how many blocks each call in the trace stands for.
+RUNS = {
+    "plain": ({}, [6]),
+    "checkpointed": ({"loop": checkpointed}, [6]),
+    "a mask": (sharing(lambda x: x > 0), [6]),
+    "without gradients": ({"loop": lambda m, x: x * torch.no_grad()(in_turn)(m, x)}, [1, 5]),
+    "detached": ({"loop": lambda m, x: x * in_turn(m, x).detach()}, [6]),
+    "an input without a gradient": ({"change": lambda m: m.first.requires_grad_(False)}, [1, 5]),
+    "frozen in the middle": ({"change": lambda m: m.blocks[2:4].requires_grad_(False)}, [2, 2, 2]),
+    "work between": ({"loop": doubling_the_third}, [3, 3]),
+    "a result is read again": ({"loop": reading_the_third}, [3, 3]),
+    "a shared input with a gradient": (sharing(torch.cos), [1] * 6),
+    "a tied weight": ({"change": with_a_tied_weight}, [1] * 6),
+    "buffers": ({"change": with_batch_norm}, [1] * 6),
+}
+
+
+@pytest.mark.parametrize("case", [pytest.param(x, marks=pytest.mark.slow) if i else x for i, x in enumerate(RUNS)])
+def test_blocks_that_only_pass_one_result_on_are_one_call(case, monkeypatch):
+    def inline(graph, signature):
+        calls = [blocks._calls.get()[node.args[0]] for node in graph.nodes if node.op is blocks._BLOCK]
+        runs.append([1 + len(call.followers) for call in calls])
+        blocks.inline_blocks(graph, signature)
+
+    runs, (arguments, expected) = [], RUNS[case]
+    monkeypatch.setattr(tracing, "inline_blocks", inline)
+    assert_as_eager(lambda: Stack(**arguments), lambda model: steps(model, 2))
+    assert runs == [expected]
 
 
 @pytest.mark.slow
