@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from ort_strategy.aot.conversion import module_name
 from ort_strategy.aot.joint import Joint
-from ort_strategy.aot.weights import HiddenWeight, WeightsNeeded
+from ort_strategy.aot.weights import HiddenWeight, WeightsNeeded, is_plain, kind_of
 from ort_strategy.ir import Graph, Node, Origin, Signature, Value, values_in
 from ort_strategy.ir.graph import substitute
 from ort_strategy.ir.layout import root_of
@@ -23,7 +23,7 @@ from ort_strategy.torch_compat.aot import apart_from_trace
 from ort_strategy.torch_compat.modes import computing_mode
 from ort_strategy.torch_compat.operators import register_fake
 from ort_strategy.torch_compat.private import suggest_memory_format
-from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
+from ort_strategy.torch_compat.shapes import layout_expressions
 
 _library = torch.library.Library("ort_strategy", "FRAGMENT")
 # The last result stands for what the block saves. The tag keeps it in order, as it may draw random numbers.
@@ -76,7 +76,7 @@ class Block(nn.Module):
         """`carried` and `weights` come from `hide_weights`."""
         hidden = {slot: x.position for slot, x in enumerate(inputs) if isinstance(x, HiddenWeight)}
         examples = [x.tensor if isinstance(x, HiddenWeight) else x for x in inputs]
-        key = computing_mode(), *map(_kind, examples)
+        key = computing_mode(), *(x.kind if isinstance(x, HiddenWeight) else kind_of(x) for x in inputs)
         if key not in self._joints:
             self._joints[key] = self._trace(examples)
         joint = self._joints[key]
@@ -95,12 +95,12 @@ class Block(nn.Module):
         return call.results[len(joint.signature.mutated) :]
 
     def _trace(self, inputs: Sequence[Any]) -> Joint | None:
-        if not all(_is_plain(x) for x in inputs if isinstance(x, Tensor)):
+        if not all(is_plain(x) for x in inputs if isinstance(x, Tensor)):
             return None
         with apart_from_trace():
             fresh = [_like(x).requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in inputs]
             joint = self._differentiate(self._subgraph, fresh)
-        return joint if joint.is_self_contained and all(map(_is_plain, joint.result_examples)) else None
+        return joint if joint.is_self_contained and all(map(is_plain, joint.result_examples)) else None
 
 
 def _can_follow(last: _Call, joint: Joint, inputs: Sequence[Any], carried: int, weights: Collection[int]) -> bool:
@@ -146,18 +146,6 @@ def _gradients(call: int, saved: Tensor, gradients: Sequence[Tensor]) -> list[Te
 
 def _like(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-
-
-def _is_plain(x: Tensor) -> bool:
-    return x.layout is torch.strided and not (
-        x.is_nested or x.is_conj() or x.is_neg() or expression_of(x.storage_offset())
-    )
-
-
-def _kind(x: Any) -> Hashable:
-    if not isinstance(x, Tensor):
-        return expression_of(x)
-    return _is_plain(x) and (x.dtype, x.device, x.requires_grad, layout_expressions(x))
 
 
 def inline_blocks(graph: Graph, signature: Signature) -> None:

@@ -1,10 +1,12 @@
 """Keeps the weights of repeated blocks out of the trace around them, whose time would grow with their number."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
+
+from ort_strategy.torch_compat.shapes import expression_of, layout_expressions
 
 
 class HiddenWeight(str):
@@ -12,10 +14,24 @@ class HiddenWeight(str):
 
     position: int
     tensor: torch.Tensor
+    kind: Hashable
 
 
 class WeightsNeeded(Exception):
     """The trace around a block has to see its weights."""
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and not (
+        x.is_nested or x.is_conj() or x.is_neg() or expression_of(x.storage_offset())
+    )
+
+
+def kind_of(x: Any) -> Hashable:
+    """A block is traced once for inputs of the same kinds."""
+    if not isinstance(x, torch.Tensor):
+        return expression_of(x)
+    return is_plain(x) and (x.dtype, x.device, x.requires_grad, layout_expressions(x))
 
 
 def is_fixed_weight(placeholder: fx.Node, given: Any) -> bool:
@@ -40,7 +56,7 @@ def hide_weights(outlined: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         kept = next((position for position in own.values() if inputs[position].requires_grad), None)
         for position in set(own.values()) - {kept}:
             traced[position] = weight = HiddenWeight(position)
-            weight.position, weight.tensor = position, inputs[position]
+            weight.position, weight.tensor, weight.kind = position, inputs[position], kind_of(inputs[position])
         if (carried := _carried_slot(call, own)) is not None:
             call.kwargs = {"carried": carried, "weights": own}
     return traced

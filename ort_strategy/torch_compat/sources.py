@@ -12,7 +12,7 @@ from ort_strategy.torch_compat.private import closure_variables
 
 MISSING = object()
 
-_compiled = functools.lru_cache(maxsize=4096)(functools.partial(compile, filename="<source>", mode="eval"))
+compiled = functools.lru_cache(maxsize=4096)(functools.partial(compile, filename="<source>", mode="eval"))
 
 
 class Values(dict[Source, Any]):
@@ -26,7 +26,7 @@ class Values(dict[Source, Any]):
         base = self[source.base] if is_chained else None  # type: ignore[attr-defined]
         try:
             text = source._name_template.format("base") if is_chained else source.name
-            value = MISSING if base is MISSING else eval(_compiled(text), self._scope, {"base": base})
+            value = MISSING if base is MISSING else eval(compiled(text), self._scope, {"base": base})
         except (AttributeError, LookupError, NameError, TypeError, ValueError):
             value = MISSING
         self[source] = value
@@ -39,13 +39,13 @@ class Rebasing(dict[Source, Source]):
     def __missing__(self, source: Source) -> Source:
         kind: Any = type(source)
         parts = {name: getattr(source, name) for name in _fields(kind)}
-        moved = {name: self[part] for name, part in parts.items() if isinstance(part, Source)}
-        is_same = all(new == parts[name] for name, new in moved.items())
-        self[source] = source if is_same else kind(**parts | moved)
-        return self[source]
+        moved = {name: self[part] for name, part in parts.items() if isinstance(part, Source) and self.moves(part)}
+        self[source] = new = kind(**parts | moved) if moved else source
+        return new
 
     def moves(self, source: Source | None) -> bool:
-        return source is not None and self[source] != source
+        # A source keeps its hash, and comparing two walks along both.
+        return source is not None and (hash(new := self[source]) != hash(source) or new != source)
 
     def guard(self, guard: Guard) -> Guard:
         """A new one, which has not been built."""

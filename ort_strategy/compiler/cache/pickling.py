@@ -14,6 +14,7 @@ from torch import fx
 from ort_strategy.closures import module_of
 from ort_strategy.compiler.cache.operators import is_operator, operator_name
 from ort_strategy.errors import Uncacheable
+from ort_strategy.ir import Node, Origin, Value
 from ort_strategy.ops.registry import operator_named
 from ort_strategy.torch_compat.private import CHECKPOINT_CONTEXT, Source, get_code_keys
 from ort_strategy.torch_compat.sources import constructor_arguments
@@ -49,6 +50,8 @@ class Deferred(Generic[T]):
 class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         match item:
+            case Value() | Node() | Origin():  # Most objects are these.
+                return NotImplemented
             case Source():  # Its state would include its hash, which holds only in this process.
                 return type(item), constructor_arguments(item)
             case FrameSummary():

@@ -1,7 +1,6 @@
 """Spares Dynamo the needless work that it does for each weight and each node, which copying a block does not save."""
 
 import itertools
-import traceback
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
@@ -9,6 +8,7 @@ from unittest.mock import patch
 from torch import fx, nn
 
 from ort_strategy.torch_compat.names import Patch, around, optional
+from ort_strategy.torch_compat.sources import compiled
 
 
 @optional
@@ -38,17 +38,21 @@ def no_code_for_assertions() -> Patch:
 
 
 @optional
-def remembered_stack_lines() -> Patch:
-    """Each node gets its stack as text. Few of the lines differ."""
-    texts: dict[Any, str] = {}
+def no_stacks_for_inputs() -> Patch:
+    """Dynamo writes out the user's stack for each node that has none yet. Only an operator's is ever read."""
+    from torch._dynamo.output_graph import SubgraphTracer
 
-    def recall(original: Callable[..., str], stack: Any, frame: traceback.FrameSummary, **style: Any) -> str:
-        if frame.locals:
-            return original(stack, frame, **style)
-        key = *frame, frame.end_lineno, frame.colno, frame.end_colno, *style.items()
-        return texts.get(key) or texts.setdefault(key, original(stack, frame, **style))
+    def create(original: Callable[..., fx.Node], *args: Any, **kwargs: Any) -> fx.Node:
+        if (node := original(*args, **kwargs)).op == "placeholder":
+            node.stack_trace = ""
+        return node
 
-    return around(traceback.StackSummary, "format_frame_summary", recall)
+    return around(SubgraphTracer, "create_node", create)
+
+
+def sources_compiled_once() -> Patch:
+    """A guard finds its value by evaluating each step of its source from text. Like blocks have the same steps."""
+    return patch("torch._guards.eval", lambda text, *scopes: eval(compiled(text), *scopes), create=True)
 
 
 @optional
