@@ -334,7 +334,16 @@ def test_an_object_that_becomes_one_of_those_looked_through(make, lookup):
     assert found.graphs[1].cause == f"two {make.__name__} objects became one, or one became two"
 
 
-@pytest.mark.parametrize("are_one", [lambda a, b: a.forward == b.forward, lambda a, b: hash(a) == hash(b)])
+@pytest.mark.parametrize(
+    "are_one",
+    [
+        lambda a, b: a.forward == b.forward,
+        lambda a, b: a.forward is b.forward,
+        lambda a, b: a.forward in {b.forward},
+        lambda a, b: [b.forward].count(a.forward),
+        lambda a, b: hash(a) == hash(b),
+    ],
+)
 def test_methods_and_hashes_follow_their_objects(are_one):
     def forward(self, x, a, b):
         x = self.first(x)

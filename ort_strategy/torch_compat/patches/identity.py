@@ -90,6 +90,8 @@ def _mark_key(key: Any) -> None:
     if issubclass(type(key := known(key)), variables.TupleVariable):
         for item in key.items:
             _mark_key(item)
+    elif issubclass(type(key), variables.UserMethodVariable):
+        break_graph("A bound method is used as a key")
     elif issubclass(type(key), variables.UserDefinedObjectVariable):
         _mark(key)
 
@@ -107,7 +109,7 @@ def _mark_compared(comparison: Callable[..., Any], left: Any, right: Any) -> Non
     # Dynamo forgets where partials and sizes come from. And the interpreter may merge equal tuples.
     if are(FunctoolsPartialVariable) or (asks_identity and (are(SizeVariable) or are_outer_tuples)):
         break_graph(f"Two {left.python_type().__name__} objects are compared by identity")
-    if are(variables.UserMethodVariable) and not asks_identity:  # Some releases disregard what they are bound to.
+    if are(variables.UserMethodVariable):  # Some releases disregard what they are bound to.
         break_graph("Two bound methods are compared")
     if asks_identity or are(variables.UserDefinedObjectVariable):
         _mark(left, right)
