@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -75,10 +74,9 @@ class Block(nn.Module):
     ) -> Sequence[Tensor]:
         """`carried` and `weights` come from `hide_weights`."""
         hidden = {slot: x.position for slot, x in enumerate(inputs) if isinstance(x, HiddenWeight)}
-        examples = [x.tensor if isinstance(x, HiddenWeight) else x for x in inputs]
         key = computing_mode(), *(x.kind if isinstance(x, HiddenWeight) else kind_of(x) for x in inputs)
         if key not in self._joints:
-            self._joints[key] = self._trace(examples)
+            self._joints[key] = self._trace([x.tensor if isinstance(x, HiddenWeight) else x for x in inputs])
         joint = self._joints[key]
         if hidden and (joint is None or not hidden.keys().isdisjoint(joint.signature.mutated)):
             raise WeightsNeeded
@@ -151,7 +149,7 @@ def _like(x: Tensor) -> Tensor:
 def inline_blocks(graph: Graph, signature: Signature) -> None:
     """That also gives each hidden weight its place among the inputs, and its gradient one among the outputs."""
     calls, symbols = _calls.get(), readings(graph.inputs[: signature.arguments])
-    block_of, numbers = functools.cache(functools.partial(_block_graph, symbols=symbols)), itertools.count()
+    block_of = functools.cache(functools.partial(_block_graph, symbols=symbols))
     instances: dict[tuple[Value, _Call], _Instance] = {}
     unfinished = {call for call in calls if call.has_backward and (call.hidden or call.followers)}
 
@@ -160,7 +158,7 @@ def inline_blocks(graph: Graph, signature: Signature) -> None:
         slots = (slot for slot, x in enumerate(block.inputs[: call.joint.signature.arguments]) if isinstance(x, Value))
         arguments = dict(zip((slot for slot in slots if slot not in call.hidden), visible, strict=True))
         for each in (call, *(follower for follower, _ in call.followers)):
-            instances[saved, each] = _Instance(graph, signature, block, each, next(numbers))
+            instances[saved, each] = _Instance(graph, signature, block, each, len(instances))
         results = instances[saved, call].forward(arguments)
         for follower, carried in call.followers:
             results = instances[saved, follower].forward(arguments | {carried: results[0]})

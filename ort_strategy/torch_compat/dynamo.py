@@ -34,7 +34,7 @@ def inputs_of(nodes: Sequence[fx.Node]) -> list[fx.Node]:
 
 
 def source_value(output: OutputGraph, source: Source) -> Any:
-    """The object that `source` names in the frame, or None. Dynamo's own way to it compiles each step afresh."""
+    """The object that `source` names in the frame, or None."""
     value = Values(output.root_tx.f_locals, output.root_tx.f_globals)[source]
     return None if value is MISSING else value
 
