@@ -13,10 +13,10 @@ from ort_strategy.aot.checkpoints import recomputes_a_change
 from ort_strategy.aot.conversion import convert
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Signature
-from ort_strategy.torch_compat.aot import prepare_module
+from ort_strategy.torch_compat.aot import analyse, capture_joint, prepare_module
 from ort_strategy.torch_compat.floats import tensorify_floats
 from ort_strategy.torch_compat.patches.operators import draws_and_checks_kept, mend_logsumexp_dtype
-from ort_strategy.torch_compat.private import aot_stage1_graph_capture, create_aot_state, descriptors
+from ort_strategy.torch_compat.private import descriptors
 
 _TOKENS = (
     descriptors.ForwardTokenAOTInput,
@@ -43,9 +43,9 @@ class Joint:
                 settings = shape_env.settings
                 stack.callback(setattr, shape_env, "settings", settings)
                 shape_env.settings = replace(settings, allow_dynamic_output_shape_ops=True, allow_scalar_outputs=True)
-            self.state = create_aot_state(stack, function, fakes, descriptions, aot_config, fake_mode, shape_env)
+            self.state = analyse(stack, function, fakes, descriptions, aot_config, fake_mode, shape_env)
             with draws_and_checks_kept():
-                captured: Any = aot_stage1_graph_capture(self.state, function)
+                captured = capture_joint(self.state, function)
                 if not is_block:
                     tensorify_floats(captured.graph_module)
             if captured.maybe_subclass_meta is not None:

@@ -2,8 +2,6 @@
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars
-from torch.fx.passes import _tensorify_python_scalars
 
 from ort_strategy.torch_compat.names import first_of
 from ort_strategy.torch_compat.private import IS_BEFORE_2_13
@@ -17,6 +15,8 @@ _OVERLOOKS_EXPRESSIONS = IS_BEFORE_2_13
 
 def tensorify_floats(module: fx.GraphModule) -> None:
     """Compute with tensors in place of symbolic floats, or have Dynamo start again with those as constants."""
+    from torch._functorch._aot_autograd.graph_compile import _apply_tensorify_python_scalars
+
     if _OVERLOOKS_EXPRESSIONS:
         _use_floats_directly(module.graph)
     _apply_tensorify_python_scalars(module)
@@ -24,6 +24,8 @@ def tensorify_floats(module: fx.GraphModule) -> None:
 
 def _use_floats_directly(graph: fx.Graph) -> None:
     """Give each float of an expression that the pass can rewrite a use of its own. The pass removes it as dead code."""
+    from torch.fx.passes import _tensorify_python_scalars
+
     rewritable = first_of(_tensorify_python_scalars, "SUPPORTED_OPS", default=())
     operands = [x.meta.get("val") for node in graph.nodes if node.target in rewritable for x in node.all_input_nodes]
     expressions = [x.node.expr for x in operands if isinstance(x, torch.SymFloat) and not x.node.expr.is_Symbol]

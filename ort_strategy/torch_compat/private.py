@@ -47,10 +47,8 @@ from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import RestartAnalysis
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import descriptors
-from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_capture
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import AOTConfig, TensorAlias, ViewAndMutationMeta
-from torch._functorch.aot_autograd import create_aot_state
 
 # Reading a traced graph.
 from torch._higher_order_ops.effects import with_effects

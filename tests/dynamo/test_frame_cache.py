@@ -372,7 +372,10 @@ SCRIPT = """
     FrameConverter._trace = lambda *args: print("tracing") or trace(*args)
     pipeline.lower = lambda *args: print("lowering") or lower(*args)
     Pair(Net(lambda _, x: x.sin() * 2)).check()
-    print("has onnx" * ("onnx" in sys.modules))
+    print([f"has {name}" for name in ("onnx", "torch._functorch.aot_autograd") if name in sys.modules])
+    # A module that is first imported in the middle of a trace might keep one of the patches.
+    names = [x for name, each in sys.modules.copy().items() if name.startswith("torch.") for x in vars(each).values()]
+    assert not [x for x in names if type(x) is type(trace) and x.__globals__["__name__"].startswith("ort_strategy")]
 """
 
 
@@ -382,7 +385,7 @@ def test_processes_that_start_together_compile_once_between_them(tmp_path):
     with started(script, cwd=tmp_path) as first, started(script, cwd=tmp_path) as second:
         output = output_of(first) + output_of(second)
     assert (output.count("tracing"), output.count("lowering")) == (1, 2)
-    assert "has onnx" in output and "has onnx" not in run_python(script, cwd=tmp_path)
+    assert output.count("has ") == 2 and "has " not in run_python(script, cwd=tmp_path)
 
 
 TRANSFORMER = """
