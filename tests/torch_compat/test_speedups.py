@@ -93,6 +93,22 @@ def test_fixed_sizes_get_the_layout_that_torch_gives_them(monkeypatch):
         assert layouts() == expected
 
 
+def test_results_from_the_cache_of_fake_tensors_keep_their_flags_and_memory():
+    def results():
+        FakeTensorMode.cache.clear()
+        mode = FakeTensorMode(shape_env=ShapeEnv())
+        x = mode.from_tensor(torch.randn(4, 6, dtype=torch.cfloat), static_shapes=False)
+        with mode:
+            makers = torch.sin, torch.conj, torch.detach, lambda x: x.conj().imag, lambda x: x.mT[1:].detach()
+            found = [make(x) for make in makers * 2] + [torch._efficientzerotensor(x.shape) for _ in range(2)]
+        storage = x.untyped_storage()
+        return [(layout_expressions(y), torch._C._dispatch_keys(y), y.untyped_storage() is storage) for y in found]
+
+    expected = results()
+    with speedups.quick_tracing():
+        assert results() == expected
+
+
 def test_a_graph_is_turned_into_python_only_if_it_is_run(monkeypatch):
     graphs, generate = [], fx.Graph.python_code
     monkeypatch.setattr(fx.Graph, "python_code", lambda x, *a, **k: graphs.append(x) or generate(x, *a, **k))

@@ -17,6 +17,12 @@ def data_type(dtype: torch.dtype) -> onnx_ir.DataType:
     return onnx_ir.DataType(ONNX_DTYPES[dtype])
 
 
+def _attribute(name: str, value: Any) -> Any:
+    """`onnx_ir` would try a list of integers against each of its protocols first, which is slow."""
+    are_integers = isinstance(value, list | tuple) and all(type(x) is int for x in value)
+    return onnx_ir.AttrInt64s(name, value) if are_integers else value
+
+
 class Writer:
     def __init__(self) -> None:
         self.origin = Origin()
@@ -33,7 +39,7 @@ class Writer:
     ) -> onnx_ir.Node:
         label = "/".join(filter(None, [self.origin.module, f"{name}_{len(self.nodes)}"]))
         outputs = [onnx_ir.Value(name=f"{label}:{position}") for position in range(results)]
-        attributes = {key: onnx_attribute(value) for key, value in attributes.items()}
+        attributes = {key: _attribute(key, onnx_attribute(value)) for key, value in attributes.items()}
         node = onnx_ir.node(name, inputs, attributes, domain=domain, outputs=outputs, name=label)
         node.doc_string = f"{self.origin.op} {self.origin.source}".strip()
         self.nodes.append(node)

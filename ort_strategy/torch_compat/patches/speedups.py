@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
-from ort_strategy.torch_compat.names import Patch, optional
-from ort_strategy.torch_compat.patches import deep_graphs, result_types, size_arithmetic
+from ort_strategy.torch_compat.names import Patch, around, optional
+from ort_strategy.torch_compat.patches import deep_graphs, fake_tensors, result_types, size_arithmetic
 
 _active = threading.Lock()
 
@@ -62,6 +63,28 @@ def _remembered_source_lines() -> Patch:
 
 
 @optional
+def _no_import_of_local_map() -> Patch:
+    """Dynamo imports DTensor's experiments, to ask whether an object is one of their functions."""
+    from torch._dynamo.variables.higher_order_ops import LocalMapWrappedHigherOrderVariable
+
+    def is_local_map(original: Callable[..., bool], value: Any) -> bool:
+        return "torch.distributed.tensor.experimental._func_map" in sys.modules and original(value)
+
+    return around(LocalMapWrappedHigherOrderVariable, "should_wrap_in_hop", is_local_map)
+
+
+@optional
+def _no_import_of_backends() -> Patch:
+    """Dynamo loads its back ends and reads all entry points, for a check that only concerns `torch.func`."""
+    from torch._C._functorch import peek_interpreter_stack
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return around(
+        InstructionTranslator, "_throw_if_in_functorch", lambda check, tx: peek_interpreter_stack() and check(tx)
+    )
+
+
+@optional
 def sizes_read_directly() -> Patch:
     """On every call, Dynamo switches itself off to read each size, in case that should run a `__torch_function__`."""
     from torch._dynamo.bytecode_transformation import create_call_function
@@ -86,6 +109,8 @@ _SPEEDUPS = (
     _no_function_names,
     _no_guard_profile,
     _no_guard_text,
+    _no_import_of_backends,
+    _no_import_of_local_map,
     _remembered_source_lines,
     deep_graphs.fixed_sizes_without_symbols,
     deep_graphs.no_code_for_assertions,
@@ -93,6 +118,9 @@ _SPEEDUPS = (
     deep_graphs.no_size_guards_sought_for_weights,
     deep_graphs.no_stacks_for_inputs,
     deep_graphs.sources_compiled_once,
+    fake_tensors.cache_entries_tried_once,
+    fake_tensors.detached_directly,
+    fake_tensors.no_second_description,
     result_types.contiguous_views_at_once,
     result_types.results_without_decomposing,
     size_arithmetic.products_compared_by_bounds,
