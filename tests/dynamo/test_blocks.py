@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from eager_kit import assert_as_eager, rows, steps
 from tiny_language_models import tiny_model, token_batches
 from torch import nn
+from torch._dynamo.variables import builder
 from torch.utils.checkpoint import checkpoint
 
 from ort_strategy.aot import blocks, tracing
@@ -232,6 +233,81 @@ def test_a_change_in_place_reaches_a_blocks_weight_that_shares_its_memory():
         return in_turn(model, x)
 
     assert_as_eager(lambda: Stack(loop=loop, change=share), lambda model: steps(model, 2), on_ort=False)
+
+
+def tying(model):
+    model.blocks[4].up.weight = model.blocks[3].up.weight
+
+
+def naming_twice(model):
+    model.gain = model.blocks[3].down.bias
+
+
+def decaying_afterwards(name):
+    def loop(model, x):
+        y = in_turn(model, x)
+        gain = model.gain if name == "gain" else model.blocks[3].decaying
+        return y * gain.mul_(0.5)
+
+    def change(model):
+        with_decaying_weights(model)
+        model.gain = model.blocks[3].decaying
+
+    return {"extra": lambda block, x: x + block.decaying, "loop": loop, "change": change}
+
+
+REACHED_AGAIN = {
+    "by its name": {"loop": lambda m, x: in_turn(m, x) + sum(weight.square().sum() for weight in m.parameters())},
+    "by another name": {"loop": lambda m, x: in_turn(m, x) * m.gain, "change": naming_twice},
+    "before, by another name": {"loop": lambda m, x: in_turn(m, x * m.gain), "change": naming_twice},
+    "by the next block": {"change": tying},
+    "by a second call": {"loop": lambda m, x: in_turn(m, in_turn(m, x))},
+    "in a checkpoint": {"loop": lambda m, x: checkpoint(m.blocks[4].norm, in_turn(m, x), use_reentrant=False)},
+    "to be changed": decaying_afterwards("decaying"),
+    "to be changed, by another name": decaying_afterwards("gain"),
+}
+
+
+@pytest.mark.parametrize(
+    "case", [x if i < 2 else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(REACHED_AGAIN)]
+)
+def test_a_weight_of_a_copied_block_that_is_reached_again(case, counts):
+    script = lambda model: (steps(model, 2), list(model.parameters()))  # noqa: E731
+    report = assert_as_eager(lambda: Stack(**REACHED_AGAIN[case]), script)
+    assert (report.exports, report.arithmetic.outside) == (1, 0) and counts["copied"] >= DEPTH - 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["by another name", "by the next block"])
+def test_a_weight_of_a_copied_block_that_is_untied(case):
+    def script(model):
+        results, block = steps(model, 1), model.blocks[3]
+        block.down.bias, block.up.weight = (nn.Parameter(-x.detach()) for x in (block.down.bias, block.up.weight))
+        return results + steps(model, 1)
+
+    assert assert_as_eager(lambda: Stack(**REACHED_AGAIN[case]), script).exports == 2
+
+
+def test_dynamo_builds_the_weights_of_two_blocks_only(monkeypatch):
+    built, build = [], builder.wrap_to_fake_tensor_and_record
+    monkeypatch.setattr(builder, "wrap_to_fake_tensor_and_record", lambda x, **k: built.append(x) or build(x, **k))
+    assert_as_eager(Stack, lambda model: steps(model, 1))
+    assert sum(type(x) is nn.Parameter for x in built) == 2 + 2 * 6
+
+
+@pytest.mark.parametrize("change", ["wider", pytest.param("frozen", marks=pytest.mark.slow)])
+def test_the_weights_of_a_copied_block_are_guarded(change):
+    def script(model):
+        results, block = steps(model, 1), model.blocks[4]
+        if change == "wider":
+            torch.manual_seed(0)
+            block.up.weight, block.up.bias = nn.Parameter(torch.randn(9, 5)), nn.Parameter(torch.randn(9))
+            block.down.weight = nn.Parameter(torch.randn(5, 9))
+        else:
+            block.up.weight.requires_grad_(False)
+        return results + steps(model, 1)
+
+    assert assert_as_eager(Stack, script).exports == 2
 
 
 def test_blocks_of_different_widths_get_no_trace_of_their_own(counts):

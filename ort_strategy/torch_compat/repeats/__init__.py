@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -22,6 +23,7 @@ from ort_strategy.torch_compat.dynamo import known
 from ort_strategy.torch_compat.names import around
 from ort_strategy.torch_compat.repeats.recording import Call, Change, Recording, Unrepeatable, require
 from ort_strategy.torch_compat.repeats.template import Template
+from ort_strategy.torch_compat.repeats.weights import UnbuiltWeights
 
 _LEAST_BLOCKS = 3
 _MOST_RECORDINGS = 6  # Of one group. Blocks of a few kinds may take turns.
@@ -56,7 +58,14 @@ def repeated_blocks_traced_once(root: nn.Module | None) -> Iterator[None]:
         trace_of(effects.output_graph_weakref()).changes.append(Change(known(changed), attribute, before))
         return original(effects, changed, *args, **kwargs)
 
+    def build(original: Callable[..., Any], builder: VariableBuilder, value: Any) -> Any:
+        variable = original(builder, value)
+        if type(value) is nn.Parameter:
+            trace_of(builder.tx.output).weights.note_built(builder, value, variable)
+        return variable
+
     with (
+        around(VariableBuilder, "_wrap", build),  # Dynamo would keep a patch of `wrap_tensor` in a table.
         around(UnspecializedNNModuleVariable, "call_function", call_module),
         around(CheckpointHigherOrderVariable, "_call_function", call_checkpoint),
         around(SideEffects, "mutation", note_change),
@@ -88,6 +97,7 @@ class _Trace:
 
     def __init__(self, groups: dict[int, Hashable]) -> None:
         self.changes: list[Change] = []
+        self.weights = UnbuiltWeights()
         self._groups = groups
         self._recordings: defaultdict[Hashable, list[Recording]] = defaultdict(list)
         self._templates: defaultdict[Hashable, list[Template]] = defaultdict(list)
@@ -125,7 +135,7 @@ class _Trace:
     def _learn_from(self, recording: Recording, group: Hashable) -> None:
         for earlier in reversed(self._recordings[group]):
             with _or_traced():
-                self._templates[group].append(Template(earlier, recording))
+                self._templates[group].append(Template(earlier, recording, self.weights))
                 break
         self._recordings[group].append(recording)
 

@@ -10,7 +10,7 @@ from torch import fx
 from torch._dynamo import pgo, variables
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.base import ValueMutationNew
-from torch._dynamo.variables.builder import VariableBuilder, handle_traced_output
+from torch._dynamo.variables.builder import handle_traced_output
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -28,6 +28,7 @@ from ort_strategy.torch_compat.repeats.recording import (
     lasting,
     require,
 )
+from ort_strategy.torch_compat.repeats.weights import UnbuiltWeights
 from ort_strategy.torch_compat.shapes import layout_expressions
 from ort_strategy.torch_compat.sources import Rebasing, Values, chain
 
@@ -37,7 +38,7 @@ _replays = itertools.count()
 class Template:
     """Making one raises `Unrepeatable` unless the two calls differ only as those of like blocks do."""
 
-    def __init__(self, earlier: Recording, recording: Recording) -> None:
+    def __init__(self, earlier: Recording, recording: Recording, weights: UnbuiltWeights) -> None:
         require(recording.is_pure, "it changes Python's state")
         require(earlier.outline == recording.outline, "its arguments differ from the last block's")
         require(earlier.call.source != recording.call.source, "it is the same module")
@@ -47,7 +48,7 @@ class Template:
         # Advancing one is no change to Dynamo.
         shared = (x for key, x in recording.touched.items() if key in earlier.touched)
         require(not any(issubclass(type(x), LocalGeneratorObjectVariable) for x in shared), "it shares a generator")
-        self._recording, self._output = recording, recording.call.tx.output
+        self._recording, self._output, self._weights = recording, recording.call.tx.output, weights
         self._values = Values(self._output.root_tx.f_locals, self._output.root_tx.f_globals)
         to_earlier = Rebasing({recording.call.source: earlier.call.source})
         self._results = _tensors(recording.result)  # This looks at lazy results, which adds their guards.
@@ -147,9 +148,11 @@ class Template:
 
         copies = {old: new for old, new, _ in pairs}
         for source, node in self._tensors.items():
-            variable = VariableBuilder(call.tx, rebasing[source])(self._values[rebasing[source]])
-            require(kind_of(variable.as_proxy().node) == kind_of(node), f"{rebasing[source].name} differs")
-            copies[node] = variable.as_proxy().node
+            copies[node] = copy = self._weights.placeholder(
+                call.tx, rebasing[source], self._values[rebasing[source]], node
+            )
+            is_alike = copy.meta["example_value"] is node.meta["example_value"] or kind_of(copy) == kind_of(node)
+            require(is_alike, f"{rebasing[source].name} differs")
         for guard in guards:
             if guard.create_fn_name() != "TENSOR_MATCH":  # Building the tensor has added that.
                 self._output.guards.add(guard, collect_debug_stack=False)
@@ -203,8 +206,7 @@ def _path(module: Any) -> str:
 def _fresh(example: torch.Tensor) -> torch.Tensor:
     """With a history, if it needs a gradient."""
     with example.fake_mode, torch.enable_grad():  # type: ignore[attr-defined]
-        x = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
-        return x.requires_grad_().clone() if example.requires_grad else x
+        return example.clone()
 
 
 def _tensors(result: Any) -> list[Any]:
