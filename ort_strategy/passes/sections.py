@@ -8,7 +8,6 @@ import logging
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import sympy
@@ -21,6 +20,8 @@ from ort_strategy.ir.layout import root_of
 from ort_strategy.passes.predicates import is_free, is_pointwise
 
 aten = torch.ops.aten
+
+_PLAIN = (int, float, complex, str, torch.device, sympy.Basic)
 
 _log = logging.getLogger("ort_strategy.blocks")
 
@@ -37,24 +38,8 @@ class Section:
     """What later sections read."""
     gradients: int
     """How many of the last inputs follow from incoming gradients."""
-
-    @cached_property
-    def structure(self) -> Hashable:
-        """Sections with equal ones do the same with inputs of the same types."""
-        numbers = {value: number for number, value in enumerate(self.inputs)}
-
-        def describe(item: Any) -> Hashable:
-            if isinstance(item, Value):
-                return Value, numbers.setdefault(item, len(numbers))
-            if isinstance(item, list | tuple):
-                return type(item), *map(describe, item)
-            if isinstance(item, dict):
-                return dict, *item, *map(describe, item.values())
-            is_plain = isinstance(item, int | float | complex | str | torch.device | sympy.Basic)
-            return exact(item) if is_plain else (id, id(item))
-
-        calls = tuple((x.op, x.ordered, x.binds, describe((x.args, x.kwargs, x.outputs))) for x in self.nodes)
-        return calls, tuple(x.type for x in numbers), describe((self.outputs, self.passed)), self.gradients
+    structure: int
+    """Sections of one graph that have the same number do the same with inputs of the same types."""
 
     def extract(self, given: Sequence[TensorType]) -> Graph:
         """A graph of its own, for inputs of the `given` types. They differ from the traced ones only in their order."""
@@ -152,7 +137,7 @@ class _Cutter:
     def __init__(self, graph: Graph, runs: list[list[Node]]) -> None:
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._gradients = graph.downstream_of_gradients()
-        self._last = runs[-1][-1]
+        self._last, self._structures = runs[-1][-1], dict[Hashable, int]()
         # An output leaves the section that has its memory, so that views of it still share that.
         self._outputs: dict[Node, list[Value]] = {}
         for value in dict.fromkeys(values_in(graph.outputs)):
@@ -170,7 +155,28 @@ class _Cutter:
         inputs = sorted(dict.fromkeys(x for x in reversed(read) if x.node not in own), key=self._gradients.__contains__)
         passed = [x for node in run for x in values_in(node.outputs) if not own.issuperset(self._readers.get(x, ()))]
         nodes = sorted(own | free, key=self._positions.__getitem__)
-        return Section(inputs, nodes, outputs, passed, sum(x in self._gradients for x in inputs))
+        gradients = sum(x in self._gradients for x in inputs)
+        description = _describe(inputs, nodes, (outputs, passed)), gradients
+        structure = self._structures.setdefault(description, len(self._structures))
+        return Section(inputs, nodes, outputs, passed, gradients, structure)
+
+
+def _describe(inputs: list[Value], nodes: list[Node], results: Any) -> Hashable:
+    numbers = {value: number for number, value in enumerate(inputs)}
+
+    def describe(item: Any) -> Hashable:
+        if (kind := type(item)) is Value:
+            return Value, numbers.setdefault(item, len(numbers))
+        if kind is int:
+            return item
+        if isinstance(item, (list, tuple)):
+            return kind, *map(describe, item)
+        if isinstance(item, dict):
+            return dict, *item, *map(describe, item.values())
+        return exact(item) if isinstance(item, _PLAIN) else (id, id(item))
+
+    calls = tuple((x.op, x.ordered, x.binds, describe(x.args), describe(x.kwargs), describe(x.outputs)) for x in nodes)
+    return calls, tuple(x.type for x in numbers), describe(results)
 
 
 def _can_run_apart(sections: list[Section]) -> bool:
