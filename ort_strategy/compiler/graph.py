@@ -30,6 +30,7 @@ from ort_strategy.runtime.assumed_globals import Global
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.function import Runner, is_dead_wrapper, unwrapping_dead_wrappers
 from ort_strategy.runtime.replay import Replay
+from ort_strategy.torch_compat.shapes import traced_sizes
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def compile_graph(
             return _leave_in_torch(module, error, options, export), None
 
         plans = Plans(program, entry, pipeline, debug, export)
-        forward, eager = plans.forward(), EagerGraph(Deferred(module))
+        forward, eager = plans.forward(traced_sizes()), EagerGraph(Deferred(module))
         binding = Binding(
             device,
             entry.location,

@@ -18,8 +18,10 @@ from ort_strategy.diagnostics.progress import announced
 from ort_strategy.diagnostics.statistics import Export, Fallback, active_statistics
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.garbage import collections_postponed
+from ort_strategy.runtime.arena import shrink_arena, start_prefaulting
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
+from ort_strategy.runtime.sizes import Bindings
 
 
 class Plans:
@@ -33,8 +35,16 @@ class Plans:
         self.arithmetic = GraphArithmetic(program.operations)
         self._statistics = active_statistics.get()
 
-    def forward(self) -> Executor:
-        return self._load(None, "forward")
+    def forward(self, bindings: Bindings | None = None) -> Executor:
+        """`bindings` are those of the call that is waiting for it."""
+        program, size = self._program, 0
+        if program.convention.has_backward and self._pipeline.backend.device.type == "cpu":
+            size = program.activation_bytes(bindings) if bindings is not None and None not in program.compiled else 0
+            start_prefaulting(size)
+        executor = self._load(None, "forward")
+        if size and self._export.torch_nodes:
+            shrink_arena()  # torch allocates its operators' results itself.
+        return executor
 
     def backward_for(self, present: Present) -> Executor:
         if present not in self._backwards:

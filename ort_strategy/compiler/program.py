@@ -1,5 +1,6 @@
 """A Dynamo graph once it is differentiated and split, in the form that the disk cache keeps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +23,7 @@ from ort_strategy.passes.subgraphs import SUBGRAPH
 from ort_strategy.runtime.gradient_hooks import InnerUses, inner_uses
 from ort_strategy.runtime.plan import Stage
 from ort_strategy.runtime.saved_tensors import Saving
-from ort_strategy.runtime.sizes import Reading, readings
+from ort_strategy.runtime.sizes import Bindings, Reading, evaluate, readings, symbols_in
 
 Present = tuple[bool, ...]
 """Which of the differentiable results have a gradient."""
@@ -45,6 +46,12 @@ class Program:
     has_custom_backward: bool
     compiled: dict[Present | None, Compiled] = field(default_factory=dict)
     """The plans so far. Forward's is under None."""
+
+    def activation_bytes(self, bindings: Bindings) -> int:
+        """Of what forward saves, but for the tensors whose sizes depend on data."""
+        saved = self.forward.get().outputs[self.signature.results :]
+        known = (x.type for x in saved if x.node and all(symbol in bindings for symbol in symbols_in(x.type.shape)))
+        return sum(math.prod(evaluate(size, bindings) for size in x.shape) * x.dtype.itemsize for x in known)
 
 
 def trace_program(module: fx.GraphModule, inputs: Sequence[Any], pipeline: Pipeline, entry: Entry) -> Program:

@@ -14,7 +14,7 @@ from ort_strategy.diagnostics.statistics import active_statistics
 from ort_strategy.diagnostics.steps import as_call_of
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
-from ort_strategy.runtime.arena import Demand
+from ort_strategy.runtime.arena import Demand, finish_prefaulting
 from ort_strategy.runtime.assumed_globals import Global, check_unchanged, values_of
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses
@@ -89,6 +89,7 @@ class Runner:
         return self.run(arguments)[0]
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
+        finish_prefaulting()
         hooks = GradientHooks(self.inner_uses)
         if self.stages:
             relay = Relay(arguments)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._functorch._aot_autograd import runtime_wrappers
+from torch._guards import TracingContext
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -39,6 +40,13 @@ def size_hint(size: Any) -> int:
         return size.node.hint
     hints = size.node.shape_env.backed_var_to_val
     return int(size.node.expr.xreplace({symbol: hints.get(symbol, 2) for symbol in size.node.expr.free_symbols}))
+
+
+def traced_sizes() -> dict[Any, Any]:
+    """The value of each symbol in the call that Dynamo is tracing, if it is."""
+    context = TracingContext.try_get()
+    shapes = context and context.fake_mode and context.fake_mode.shape_env
+    return {symbol: int(x) for symbol, x in shapes.backed_var_to_val.items() if x.is_Integer} if shapes else {}
 
 
 def expression_of(size: Any) -> Any:

@@ -1,0 +1,48 @@
+"""The pages for the first forward's activations are mapped while it is compiled."""
+
+import sys
+import threading
+
+import pytest
+import torch
+from capture_kit import Net, Pair
+from launching import TESTS, run_python
+
+from ort_strategy.compiler import plans
+from ort_strategy.runtime import arena
+
+
+def test_the_size_is_that_of_the_first_batchs_activations(monkeypatch):
+    monkeypatch.setattr(plans, "start_prefaulting", (sizes := []).append)
+    Pair(Net()).check(torch.randn(11, 4))
+    assert sizes == [11 * 8 * 4]
+
+
+def test_a_later_forward_has_none_mapped_for_it(monkeypatch):
+    monkeypatch.setattr(arena, "_first_forward", threading.Lock())
+    arena.start_prefaulting(0)
+    arena.start_prefaulting(2**26)
+    assert not arena._prefaulting
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the resident memory")
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_the_pages_stay_only_if_the_arena_will_use_them(in_torch):
+    script = f"""
+import psutil, torch
+from capture_kit import Net
+from ort_strategy import ORTModule
+from ort_strategy.runtime import arena, function
+
+def train(*_):
+    arena.finish_prefaulting()
+    held = psutil.Process().memory_info().rss
+    arena.shrink_arena()
+    raise SystemExit(print("MiB", (held - psutil.Process().memory_info().rss) // 2**20))
+
+function.Runner.train = train
+ORTModule(Net(lambda _, x: torch.special.i0e(x) if {in_torch} else x))(torch.randn(2**22, 4))
+"""
+    held = int(run_python("-c", script, cwd=TESTS).split()[-1])
+    assert held <= 0 if in_torch else 128 <= held < 140
