@@ -37,12 +37,12 @@ class Plans:
 
     def forward(self, bindings: Bindings | None = None) -> Executor:
         """`bindings` are those of the call that is waiting for it."""
-        program, size = self._program, 0
+        program, is_prefaulting = self._program, False
         if program.convention.has_backward and self._pipeline.backend.device.type == "cpu":
             size = program.activation_bytes(bindings) if bindings is not None and None not in program.compiled else 0
-            start_prefaulting(size)
+            is_prefaulting = start_prefaulting(size)
         executor = self._load(None, "forward")
-        if size and self._export.torch_nodes:
+        if is_prefaulting and self._export.torch_nodes:
             shrink_arena()  # torch allocates its operators' results itself.
         return executor
 

@@ -33,7 +33,7 @@ _SETTINGS = {
     "accumulated_recompile_limit": sys.maxsize,
     "record_runtime_overhead": False,
     "use_lamba_guard_for_object_aliasing": False,  # Checked in C++, and no source is compiled for it.
-    "skip_no_tensor_aliasing_guards_on_parameters": True,  # A copied block's weight may have two guards.
+    "skip_no_tensor_aliasing_guards_on_parameters": True,  # The default. A weight may have two guards.
     "run_gc_after_compile": False,  # It would age what `collections_postponed` is about to collect.
     # Weak references to parameters that outlive the export would make `module.to()` fail to swap them.
     "invalidate_compile_context_weakrefs": True,

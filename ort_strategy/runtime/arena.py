@@ -66,13 +66,14 @@ def give_memory_back(weights: Iterable[torch.Tensor]) -> None:
         shrink_arena()
 
 
-def start_prefaulting(size: int) -> None:
+def start_prefaulting(size: int) -> bool:
     """While a forward is compiled on one core, another takes the page faults for the `size` bytes that it will save.
 
     Only for the first in a process. Later, the arena has free pages already, and these would come on top.
+    Says whether it has started.
     """
     if not _first_forward.acquire(blocking=False) or size < _LEAST_PREFAULTED:
-        return
+        return False
     import onnx
 
     def fill() -> None:
@@ -85,12 +86,13 @@ def start_prefaulting(size: int) -> None:
     with contextlib.suppress(RuntimeError):  # No more threads are allowed.
         (thread := threading.Thread(target=fill, name="ort-strategy prefaulting")).start()
         _prefaulting.append(thread)
+    return bool(_prefaulting)
 
 
 def finish_prefaulting() -> None:
     """Until then, those pages are not free."""
-    while _prefaulting:
-        _prefaulting.pop().join()
+    for thread in _prefaulting:
+        thread.join()
 
 
 @functools.cache

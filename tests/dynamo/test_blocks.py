@@ -19,6 +19,7 @@ from ort_strategy.torch_compat.repeats.template import Template
 
 DEPTH = 6
 CHOSEN = set()
+GLOBAL = types.SimpleNamespace()
 
 
 class Block(nn.Module):
@@ -240,18 +241,16 @@ def tying(model):
 
 
 def naming_twice(model):
-    model.gain = model.blocks[3].down.bias
+    GLOBAL.gain = model.gain = model.blocks[3].down.bias
 
 
-def decaying_afterwards(name):
+def decaying_afterwards(find):
     def loop(model, x):
-        y = in_turn(model, x)
-        gain = model.gain if name == "gain" else model.blocks[3].decaying
-        return y * gain.mul_(0.5)
+        return in_turn(model, x) * find(model).mul_(0.5)
 
     def change(model):
         with_decaying_weights(model)
-        model.gain = model.blocks[3].decaying
+        GLOBAL.gain = model.gain = model.blocks[3].decaying
 
     return {"extra": lambda block, x: x + block.decaying, "loop": loop, "change": change}
 
@@ -263,8 +262,10 @@ REACHED_AGAIN = {
     "by the next block": {"change": tying},
     "by a second call": {"loop": lambda m, x: in_turn(m, in_turn(m, x))},
     "in a checkpoint": {"loop": lambda m, x: checkpoint(m.blocks[4].norm, in_turn(m, x), use_reentrant=False)},
-    "to be changed": decaying_afterwards("decaying"),
-    "to be changed, by another name": decaying_afterwards("gain"),
+    "to be changed": decaying_afterwards(lambda m: m.blocks[3].decaying),
+    "to be changed, by another name": decaying_afterwards(lambda m: m.gain),
+    "to be changed, as a global": decaying_afterwards(lambda m: GLOBAL.gain),
+    "as a global": {"loop": lambda m, x: in_turn(m, x) * GLOBAL.gain, "change": naming_twice},
 }
 
 
@@ -278,7 +279,7 @@ def test_a_weight_of_a_copied_block_that_is_reached_again(case, counts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["by another name", "by the next block"])
+@pytest.mark.parametrize("case", ["by another name", "by the next block", "as a global"])
 def test_a_weight_of_a_copied_block_that_is_untied(case):
     def script(model):
         results, block = steps(model, 1), model.blocks[3]

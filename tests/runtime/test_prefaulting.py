@@ -21,8 +21,7 @@ def test_the_size_is_that_of_the_first_batchs_activations(monkeypatch):
 def test_a_later_forward_has_none_mapped_for_it(monkeypatch):
     monkeypatch.setattr(arena, "_first_forward", threading.Lock())
     arena.start_prefaulting(0)
-    arena.start_prefaulting(2**26)
-    assert not arena._prefaulting
+    assert not arena.start_prefaulting(2**26)
 
 
 @pytest.mark.slow

@@ -154,7 +154,7 @@ class Template:
             is_alike = copy.meta["example_value"] is node.meta["example_value"] or kind_of(copy) == kind_of(node)
             require(is_alike, f"{rebasing[source].name} differs")
         for guard in guards:
-            if guard.create_fn_name() != "TENSOR_MATCH":  # Building the tensor has added that.
+            if guard.create_fn_name() != "TENSOR_MATCH":  # That came with its placeholder.
                 self._output.guards.add(guard, collect_debug_stack=False)
         self._output.guard_on_key_order.update(map(rebasing.__getitem__, self._key_orders))
         self._note_numbers(rebasing)
@@ -204,7 +204,7 @@ def _path(module: Any) -> str:
 
 
 def _fresh(example: torch.Tensor) -> torch.Tensor:
-    """With a history, if it needs a gradient."""
+    """With memory of its own, and a history if it needs a gradient. No backward follows that."""
     with example.fake_mode, torch.enable_grad():  # type: ignore[attr-defined]
         return example.clone()
 

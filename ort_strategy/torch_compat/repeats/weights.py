@@ -1,11 +1,12 @@
 """The weights of copied blocks become inputs of the graph without Dynamo's building them, which is slow."""
 
+import functools
 import re
 from dataclasses import replace
 from typing import Any
 
 from torch import fx, nn
-from torch._dynamo.guards import GuardBuilder, make_dupe_guard
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables.builder import GraphArg, VariableBuilder
 from torch._guards import Source
 
@@ -13,7 +14,10 @@ from ort_strategy.torch_compat.shapes import layout_expressions
 
 
 class UnbuiltWeights:
-    """Each has a placeholder and a guard, but no variable. It shares the example of its like in the traced block."""
+    """Each has a placeholder and a guard, but no variable. It shares the example of its like in the traced block.
+
+    So examples do not show whether it shares memory. Each call checks that, if the graph changes an input.
+    """
 
     def __init__(self) -> None:
         self._placeholders: dict[int, fx.Node] = {}
@@ -33,13 +37,12 @@ class UnbuiltWeights:
         return self._placeholders.setdefault(id(tensor), _add_input(output, source, tensor, traced))
 
     def note_built(self, builder: VariableBuilder, weight: nn.Parameter, variable: Any) -> None:
-        """Its blocks then read Dynamo's input, provided that a guard can tie the two names."""
+        """Its blocks then read Dynamo's input. If that has another name, a guard ties the two."""
         if (placeholder := self._placeholders.get(id(weight))) is None or variable.as_proxy().node.op != "placeholder":
             return
         source = placeholder.meta["grapharg"].source
         if source != builder.source:
-            if (same_object := make_dupe_guard(source, builder.source)) is None:
-                return
+            same_object = functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=builder.source)
             builder.tx.output.guards.add(source.make_guard(same_object))
         placeholder.replace_all_uses_with(variable.as_proxy().node)
 
