@@ -18,9 +18,10 @@ from ort_strategy.diagnostics.progress import announced
 from ort_strategy.diagnostics.statistics import Export, Fallback, active_statistics
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.garbage import collections_postponed
-from ort_strategy.runtime.arena import shrink_arena, start_prefaulting
+from ort_strategy.runtime.arena import shrink_arena
 from ort_strategy.runtime.comparison import ComparedExecutor
 from ort_strategy.runtime.executor import Executor
+from ort_strategy.runtime.prefaulting import start_prefaulting, stop_prefaulting
 from ort_strategy.runtime.sizes import Bindings
 
 
@@ -42,8 +43,9 @@ class Plans:
             size = program.activation_bytes(bindings) if bindings is not None and None not in program.compiled else 0
             is_prefaulting = start_prefaulting(size)
         executor = self._load(None, "forward")
-        if is_prefaulting and self._export.torch_nodes:
-            shrink_arena()  # torch allocates its operators' results itself.
+        if is_prefaulting and self._export.torch_nodes:  # torch allocates its operators' results itself.
+            stop_prefaulting()
+            shrink_arena()
         return executor
 
     def backward_for(self, present: Present) -> Executor:

@@ -1,8 +1,6 @@
 """The one CPU arena of all sessions. With one each, memory would grow with their number."""
 
-import contextlib
 import functools
-import threading
 from collections.abc import Iterable
 
 import numpy
@@ -23,13 +21,6 @@ _SETTINGS = {
 }
 _OUTSIZED = 4  # Times the size of each of the next so many calls.
 _PATIENCE = 20
-# Less is not worth a thread, and more would take longer than the compiling that it runs beside.
-_LEAST_PREFAULTED, _MOST_PREFAULTED = 32 * 2**20, 512 * 2**20
-_FILL = """<ir_version: 8, opset_import: ["": 18]>
-fill (int64[1] floats) => (int64 count) { zeros = ConstantOfShape(floats) count = Size(zeros) }"""
-
-_first_forward = threading.Lock()  # Never released.
-_prefaulting: list[threading.Thread] = []
 
 
 @functools.cache
@@ -50,7 +41,6 @@ def share_arena() -> None:
 
 def shrink_arena() -> None:
     """Give back each region that holds no value. Only a run can ask for that."""
-    finish_prefaulting()
     options = onnxruntime.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     (x,) = _trial_session().get_inputs()
@@ -66,41 +56,13 @@ def give_memory_back(weights: Iterable[torch.Tensor]) -> None:
         shrink_arena()
 
 
-def start_prefaulting(size: int) -> bool:
-    """While a forward is compiled on one core, another takes the page faults for the `size` bytes that it will save.
-
-    Only for the first in a process. Later, the arena has free pages already, and these would come on top.
-    Says whether it has started.
-    """
-    if not _first_forward.acquire(blocking=False) or size < _LEAST_PREFAULTED:
-        return False
-    import onnx
-
-    def fill() -> None:
-        with contextlib.suppress(Exception):  # If the memory is not to be had, forward will say so.
-            session.run(None, {"floats": numpy.array([min(size, _MOST_PREFAULTED) // 4])})
-
-    share_arena()
-    shrink_arena()  # Of what validation has left.
-    session = _small_session(onnx.parser.parse_model(_FILL).SerializeToString())
-    with contextlib.suppress(RuntimeError):  # No more threads are allowed.
-        (thread := threading.Thread(target=fill, name="ort-strategy prefaulting")).start()
-        _prefaulting.append(thread)
-    return bool(_prefaulting)
-
-
-def finish_prefaulting() -> None:
-    """Until then, those pages are not free."""
-    for thread in _prefaulting:
-        thread.join()
-
-
 @functools.cache
 def _trial_session() -> onnxruntime.InferenceSession:
-    return _small_session(trial_model())
+    return plain_session(trial_model())
 
 
-def _small_session(model: bytes) -> onnxruntime.InferenceSession:
+def plain_session(model: bytes) -> onnxruntime.InferenceSession:
+    """On this arena, and on the caller's thread alone."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, FATAL_ONLY
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -14,12 +14,13 @@ from ort_strategy.diagnostics.statistics import active_statistics
 from ort_strategy.diagnostics.steps import as_call_of
 from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Signature
-from ort_strategy.runtime.arena import Demand, finish_prefaulting
+from ort_strategy.runtime.arena import Demand
 from ort_strategy.runtime.assumed_globals import Global, check_unchanged, values_of
 from ort_strategy.runtime.executor import Executor
 from ort_strategy.runtime.gradient_hooks import GradientHooks, InnerUses
 from ort_strategy.runtime.input_hooks import InputHooks
 from ort_strategy.runtime.plan import Stage
+from ort_strategy.runtime.prefaulting import stop_prefaulting
 from ort_strategy.runtime.replay import Replay
 from ort_strategy.runtime.saved_tensors import Leftovers, Saving
 from ort_strategy.runtime.session import AllocationError, RunError
@@ -89,7 +90,7 @@ class Runner:
         return self.run(arguments)[0]
 
     def train(self, arguments: list[Any]) -> Sequence[Any]:
-        finish_prefaulting()
+        stop_prefaulting()
         hooks = GradientHooks(self.inner_uses)
         if self.stages:
             relay = Relay(arguments)

@@ -79,3 +79,10 @@ def test_a_job_fits_under_the_cap_that_eager_needs_and_says_so_if_it_does_not():
     needed = int(run("eager", 0))
     assert int(run("ort", needed)) <= needed
     assert "can't allocate memory" in run("ort", needed // 3, succeeds=False)
+
+
+def test_prefaulting_does_not_raise_the_peak(monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_FORCE_DISABLE_CACHES", "1")  # Both start cold.
+    script = SCRIPT.format(case="'bert', layers=20, vocabulary=500", contender="Contender('ORT', {})")
+    switched_off = "from ort_strategy.runtime import prefaulting\nprefaulting._first_forward.acquire()\nworker.start("
+    assert int(run_script(script)) < 1.05 * int(run_script(script.replace("worker.start(", switched_off)))

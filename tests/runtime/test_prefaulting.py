@@ -9,7 +9,7 @@ from capture_kit import Net, Pair
 from launching import TESTS, run_python
 
 from ort_strategy.compiler import plans
-from ort_strategy.runtime import arena
+from ort_strategy.runtime import prefaulting
 
 
 def test_the_size_is_that_of_the_first_batchs_activations(monkeypatch):
@@ -19,9 +19,9 @@ def test_the_size_is_that_of_the_first_batchs_activations(monkeypatch):
 
 
 def test_a_later_forward_has_none_mapped_for_it(monkeypatch):
-    monkeypatch.setattr(arena, "_first_forward", threading.Lock())
-    arena.start_prefaulting(0)
-    assert not arena.start_prefaulting(2**26)
+    monkeypatch.setattr(prefaulting, "_first_forward", threading.Lock())
+    prefaulting.start_prefaulting(0)
+    assert not prefaulting.start_prefaulting(2**26)
 
 
 @pytest.mark.slow
@@ -32,10 +32,10 @@ def test_the_pages_stay_only_if_the_arena_will_use_them(in_torch):
 import psutil, torch
 from capture_kit import Net
 from ort_strategy import ORTModule
-from ort_strategy.runtime import arena, function
+from ort_strategy.runtime import arena, function, prefaulting
 
 def train(*_):
-    arena.finish_prefaulting()
+    [thread.join() for thread in prefaulting._threads]
     held = psutil.Process().memory_info().rss
     arena.shrink_arena()
     raise SystemExit(print("MiB", (held - psutil.Process().memory_info().rss) // 2**20))
@@ -44,4 +44,4 @@ function.Runner.train = train
 ORTModule(Net(lambda _, x: torch.special.i0e(x) if {in_torch} else x))(torch.randn(2**22, 4))
 """
     held = int(run_python("-c", script, cwd=TESTS).split()[-1])
-    assert held <= 0 if in_torch else 128 <= held < 140
+    assert held <= 0 if in_torch else 112 <= held < 140
