@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from capture_kit import Pair
+from capture_kit import Pair, assert_on_ort, step
 from launching import output_of, run_python, started
 from tiny_language_models import tiny_model, token_batches
 
@@ -157,6 +157,28 @@ def is_traced(traces, model, *inputs):
     before = len(traces)
     Pair(model).check(*inputs)
     return len(traces) > before
+
+
+def test_a_global_that_no_longer_names_a_weight_is_traced(traces, imported):
+    def is_traced_naming(layer):
+        model = imported(source)
+        sys.modules["edited"].NAMED = model.get_submodule(layer).weight
+        count, wrapped, x = len(traces), ORTModule(model, {"strict": True}), torch.randn(5, 4)
+        torch.testing.assert_close(step(wrapped, x), step(model, x))
+        assert_on_ort(wrapped)
+        return len(traces) > count
+
+    source = """
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.spare = nn.Linear(4, 4), nn.Linear(4, 4)
+    def forward(self, x):
+        return self.used(x @ NAMED)
+"""
+    assert [is_traced_naming(layer) for layer in ("used", "used", "spare")] == [True, False, True]
 
 
 @pytest.mark.parametrize("source", [SOURCE, BROKEN], ids=["whole", "broken"])

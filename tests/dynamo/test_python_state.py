@@ -293,6 +293,36 @@ def test_a_sentinel_is_told_from_its_equal(make):
     assert_as_eager(lambda: Body(forward, _hooks=make()), lambda m: [m(rows(), x) for x in (make(), m._hooks)])
 
 
+GLOBALS = {}
+SHARED = {
+    "weight": (lambda gain: torch.nn.Parameter(torch.full((5,), gain)), lambda x: x),
+    "tensor": (lambda gain: torch.full((5,), gain), lambda x: x),
+    "list": (lambda gain: [gain], lambda x: x[0]),
+    "dictionary": (lambda gain: {"gain": gain}, lambda x: x["gain"]),
+    "object": (lambda gain: types.SimpleNamespace(gain=gain), lambda x: x.gain),
+    "module": (lambda gain: torch.nn.PReLU(5, gain), lambda x: x.weight),
+}
+
+
+@pytest.mark.parametrize("is_global_first", [True, False])
+@pytest.mark.parametrize(("make", "read"), SHARED.values(), ids=SHARED)
+def test_a_global_that_names_an_attribute_and_then_another(make, read, is_global_first):
+    def forward(self, x):
+        if is_global_first:
+            return self.first(x * read(GLOBALS["named"])) * read(self.own)
+        return self.first(x * read(self.own)) * read(GLOBALS["named"])
+
+    def script(model):
+        inner = getattr(model, "module", model)
+        GLOBALS["named"] = inner.own
+        before = steps(model, 2)
+        GLOBALS["named"] = inner.other
+        return before, steps(model, 1)
+
+    report = assert_as_eager(lambda: Body(forward, own=make(2.0), other=make(3.0)), script)
+    assert not report.graph_breaks and report.exports == 2
+
+
 def test_objects_that_are_only_read_may_become_one():
     def script(model):
         pool = [{"weight": 2} for _ in range(3)]

@@ -33,6 +33,7 @@ _PATCHES = (
     fixes.unused_lookups_kept,
     grad_modes.grad_modes_as_objects,
     hook_guards.one_guard_for_no_hooks,
+    identity.aliases_between_scopes_guarded,
     identity.compared_objects_marked,
     identity.implicit_comparisons_marked,
     identity.items_of_dictionaries_marked,

@@ -1,4 +1,4 @@
-"""Marks the objects whose identity Python asks for: by comparing them, or by using them as keys."""
+"""Guards for objects whose identity counts: they are compared, used as keys, or reached by two names."""
 
 import contextlib
 import enum
@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 from torch import Tensor
 from torch._dynamo import symbolic_convert, variables
-from torch._dynamo.guards import install_guard
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables import builder
 from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._dynamo.variables.lists import SizeVariable
 
@@ -78,6 +79,18 @@ def keys_marked() -> Patch:
 
     nested = getattr(variables.ConstDictVariable, "_HashableTracker", None)  # Before 2.13.
     return around(nested or pkgutil.resolve_name(_KEY), "__init__", make_key)
+
+
+def aliases_between_scopes_guarded() -> Patch:
+    """Dynamo reads such an object by its first name alone. It guards the second only if both are local, or global."""
+
+    def make_guard(original: Callable[..., Any], second: Any, first: Any) -> Any:
+        guard = original(second, first)
+        if guard is None and first != second and is_found_from_frame(first) and is_found_from_frame(second):
+            return functools.partial(GuardBuilder.DUPLICATE_INPUT, source_b=first)
+        return guard
+
+    return around(builder, "make_dupe_guard", make_guard)
 
 
 def _mark_after(compare: Callable[..., Any], left: Any, right: Any) -> Any:
