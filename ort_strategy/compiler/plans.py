@@ -42,10 +42,14 @@ class Plans:
         if program.convention.has_backward and self._pipeline.backend.device.type == "cpu":
             size = program.activation_bytes(bindings) if bindings is not None and None not in program.compiled else 0
             is_prefaulting = start_prefaulting(size)
-        executor = self._load(None, "forward")
-        if is_prefaulting and self._export.torch_nodes:  # torch allocates its operators' results itself.
-            stop_prefaulting()
-            shrink_arena()
+        is_wholly_on_ort = False
+        try:
+            executor = self._load(None, "forward")
+            is_wholly_on_ort = not self._export.torch_nodes
+        finally:
+            if is_prefaulting and not is_wholly_on_ort:  # torch allocates its operators' results itself.
+                stop_prefaulting()
+                shrink_arena()
         return executor
 
     def backward_for(self, present: Present) -> Executor:

@@ -1,6 +1,7 @@
 """The one CPU arena of all sessions. With one each, memory would grow with their number."""
 
 import functools
+import sys
 from collections.abc import Iterable
 
 import numpy
@@ -19,6 +20,8 @@ _SETTINGS = {
     # By default a block may be up to twice what was asked for, and the rest of it serves nobody.
     "max_dead_bytes_per_chunk": 1,
 }
+# Under `ulimit -v` or `-d`, pages count before they are written, and a large region would leave torch none.
+_UNDER_A_CAP = dict.fromkeys(["initial_growth_chunk_size_bytes", "max_power_of_two_extend_bytes"], 16 * 2**20)
 _OUTSIZED = 4  # Times the size of each of the next so many calls.
 _PATIENCE = 20
 
@@ -29,14 +32,23 @@ def share_arena() -> None:
     memory = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
+    settings = _SETTINGS | _UNDER_A_CAP if is_address_space_capped() else _SETTINGS
     try:
-        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(_SETTINGS))
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(settings))
     except RuntimeError as error:
         if "already been registered" not in str(error):
             raise
     else:
         # The size for growth applies only after an attempt to shrink, which leaves the first region in place.
         shrink_arena()
+
+
+def is_address_space_capped() -> bool:
+    if sys.platform != "linux":
+        return False
+    import resource
+
+    return any(resource.getrlimit(x)[0] != resource.RLIM_INFINITY for x in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
 
 
 def shrink_arena() -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from ort_strategy.runtime.arena import plain_session, share_arena, shrink_arena
+from ort_strategy.runtime.arena import is_address_space_capped, plain_session, share_arena, shrink_arena
 
 # In pieces, the arena grows as it would in forward, each region larger than the last. One large request leaves it
 # with two regions of the same size, and later steps would touch both.
@@ -20,6 +20,8 @@ _threads: list[threading.Thread] = []
 def start_prefaulting(size: int) -> bool:
     """Whether it has started, which is only for a process's first forward. Later, the arena has free pages already."""
     if not _first_forward.acquire(blocking=False) or (pieces := size // _PIECE_BYTES) < _LEAST_PIECES:
+        return False
+    if is_address_space_capped():  # It could leave the compiler too little.
         return False
     import onnx
 

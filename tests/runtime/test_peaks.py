@@ -86,3 +86,19 @@ def test_prefaulting_does_not_raise_the_peak(monkeypatch):
     script = SCRIPT.format(case="'bert', layers=20, vocabulary=500", contender="Contender('ORT', {})")
     switched_off = "from ort_strategy.runtime import prefaulting\nprefaulting._first_forward.acquire()\nworker.start("
     assert int(run_script(script)) < 1.05 * int(run_script(script.replace("worker.start(", switched_off)))
+
+
+def test_under_a_cap_the_arena_takes_little_more_address_space_than_it_uses():
+    script = """
+import resource, psutil
+from ort_strategy.runtime import arena, prefaulting
+import onnx
+
+resource.setrlimit(resource.RLIMIT_AS, (2**46, resource.RLIM_INFINITY))
+arena.share_arena()
+session = arena.plain_session(onnx.parser.parse_model(prefaulting._PIECE).SerializeToString())
+start = psutil.Process().memory_info().vms
+held = [session.run_with_ort_values(None, {}) for _ in range(12)]
+print((psutil.Process().memory_info().vms - start) / (len(held) * prefaulting._PIECE_BYTES))
+"""
+    assert 0.8 < float(run_script(script)) < 1.2

@@ -1,5 +1,6 @@
 """The pages for the first forward's activations are mapped while it is compiled."""
 
+import functools
 import sys
 import threading
 
@@ -45,3 +46,31 @@ ORTModule(Net(lambda _, x: torch.special.i0e(x) if {in_torch} else x))(torch.ran
 """
     held = int(run_python("-c", script, cwd=TESTS).split()[-1])
     assert held <= 0 if in_torch else 112 <= held < 140
+
+
+def test_an_interrupted_export_stops_it_and_gives_the_pages_back(monkeypatch):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(plans.Plans, "_load", fail)
+    monkeypatch.setattr(plans, "start_prefaulting", lambda size: True)
+    calls = []
+    for name in ("stop_prefaulting", "shrink_arena"):
+        monkeypatch.setattr(plans, name, functools.partial(calls.append, name))
+    with pytest.raises(KeyboardInterrupt):
+        Pair(Net()).check()
+    assert calls == ["stop_prefaulting", "shrink_arena"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these")
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_none_are_mapped_under_a_cap(limit, monkeypatch):
+    import resource
+
+    monkeypatch.setattr(prefaulting, "_first_forward", threading.Lock())
+    soft, hard = resource.getrlimit(limit := getattr(resource, limit))
+    resource.setrlimit(limit, (2**46, hard))
+    try:
+        assert not prefaulting.start_prefaulting(2**26)
+    finally:
+        resource.setrlimit(limit, (soft, hard))
