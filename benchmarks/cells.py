@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from benchmarks.cases import Case
 from benchmarks.contenders import EAGER, INDUCTOR, ORT, Contender
@@ -56,3 +56,7 @@ def step_time(result: Result) -> str:
 
 def seconds(time: float | None) -> str:
     return f"{time:.1f} s"
+
+
+def median_seconds(times: Sequence[float]) -> str:
+    return f"{seconds(statistics.median(times))} ({min(times):.1f} to {max(times):.1f})"

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple
 
 import torch
 
@@ -17,6 +18,7 @@ from benchmarks.workloads import WORKLOADS
 from ort_strategy.runtime.native import kernel_library
 
 Parts = dict[str, str]
+_START_UP_ROUNDS = 5  # One start can be off by seconds.
 
 
 def float32_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
@@ -47,19 +49,25 @@ def avx2_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
 
 def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
     """Apart from the others, since its compilation takes longer than all of their rounds."""
-    races, updates = zip(*map(whole_steps.race_start_ups, names := list(names)), strict=True)
-    measures = {
-        "Inductor's speed ÷ eager": lambda r: cells.speed(r, INDUCTOR),
-        "ORT's speed ÷ Inductor's": lambda r: cells.speed(r, ORT, INDUCTOR),
-        "eager's start-up": lambda r: cells.seconds(r[EAGER].cold_seconds),
-        "Inductor's start-up, cold": lambda r: cells.seconds(r[INDUCTOR].cold_seconds),
-        "ORT's start-up, cold": lambda r: cells.seconds(r[ORT].cold_seconds),
-        "ORT's start-up, warm": lambda r: cells.seconds(r[ORT].warm_seconds),
-        "cold, ORT ÷ Inductor": lambda r: f"{r[ORT].cold_seconds / r[INDUCTOR].cold_seconds:.2f}",
+    columns = {name: _inductor_column(name) for name in names}
+    rows = [[label, *(column[label] for column in columns.values())] for label in next(iter(columns.values()))]
+    return {"inductor steps": table(["", *(f"`{name}`" for name in columns)], rows)}
+
+
+def _inductor_column(name: str) -> dict[str, str]:
+    results = whole_steps.race_inductor(name)
+    rounds = [astuple(whole_steps.start_ups(name)) for _ in range(_START_UP_ROUNDS)]
+    eager, cold, warm, update = zip(*rounds, strict=True)
+    return {
+        "Inductor's speed ÷ eager": cells.speed(results, INDUCTOR),
+        "ORT's speed ÷ Inductor's": cells.speed(results, ORT, INDUCTOR),
+        "eager's start-up": cells.median_seconds(eager),
+        "Inductor's start-up, cold": cells.seconds(results[INDUCTOR].cold_seconds),
+        "ORT's start-up, cold": cells.median_seconds(cold),
+        "ORT's start-up, warm": cells.median_seconds(warm),
+        "cold, ORT ÷ Inductor": f"{statistics.median(cold) / results[INDUCTOR].cold_seconds:.3f}",
+        "AdamW's part of ORT's warm start-up": cells.seconds(statistics.median(update)),
     }
-    rows = [[label, *map(cell, races)] for label, cell in measures.items()]
-    rows.append(["AdamW's part of ORT's warm start-up", *map(cells.seconds, updates)])
-    return {"inductor steps": table(["", *(f"`{name}`" for name in names)], rows)}
 
 
 def _steps_table(
@@ -144,8 +152,9 @@ def depth() -> Parts:
 
 
 def depth_ratios() -> Parts:
-    """One start can be off by seconds, so these are medians over rounds in which the two depths take turns."""
-    rounds = [[race(Case("bert", layers=n), [ORT], rounds=0, warm=True)[ORT] for n in (3, 30)] for _ in range(5)]
+    """Medians over rounds in which the two depths take turns."""
+    cases = [Case("bert", layers=n) for n in (3, 30)]
+    rounds = [[race(case, [ORT], rounds=0, warm=True)[ORT] for case in cases] for _ in range(_START_UP_ROUNDS)]
     ratios = {
         "cold, 30 layers ÷ 3": [deep.cold_seconds / shallow.cold_seconds for shallow, deep in rounds],
         "warm ÷ cold, 3 layers": [(x.warm_seconds or 0) / x.cold_seconds for x, _ in rounds],

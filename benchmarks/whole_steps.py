@@ -32,19 +32,37 @@ class Check:
     operations: float
 
 
+@dataclass(frozen=True)
+class StartUps:
+    """The seconds of one round: eager's, ORT's without and with a cache, and AdamW's part of the last."""
+
+    eager: float
+    cold: float
+    warm: float
+    update: float
+
+
 def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> tuple[Results, Check]:
     """With the `Check` of ORT."""
     with worker.fresh_processes(contenders) as (processes, _):
         return _race(name, processes, bfloat16), processes[ORT](_check)
 
 
-def race_start_ups(name: str) -> tuple[Results, float]:
-    """Of eager, Inductor and ORT, which also starts a second time. With AdamW's part of that second start-up."""
-    with worker.fresh_processes([EAGER, INDUCTOR, ORT]) as (processes, caches):
-        results = _race(name, processes, False)
-        with worker.fresh_process(caches[ORT]) as process:
-            results[ORT].warm_seconds = process(_start, name, ORT, False)
-            return results, process(_first_update_seconds)
+def race_inductor(name: str) -> Results:
+    with worker.fresh_processes([EAGER, INDUCTOR, ORT]) as (processes, _):
+        return _race(name, processes, False)
+
+
+def start_ups(name: str) -> StartUps:
+    """One after the other, since a process that only holds memory makes the next one's page faults dearer."""
+    with tempfile.TemporaryDirectory() as caches:
+
+        def start(contender: Contender) -> tuple[float, float]:
+            with worker.fresh_process(Path(caches)) as process:
+                return process(_start, name, contender, False), process(_first_update_seconds)
+
+        (eager, _), (cold, _), (warm, update) = map(start, (EAGER, ORT, ORT))
+    return StartUps(eager, cold, warm, update)
 
 
 def _race(name: str, processes: Mapping[Contender, worker.Process], bfloat16: bool) -> Results:
