@@ -54,7 +54,7 @@ def race_inductor(name: str) -> Results:
 
 
 def start_ups(name: str) -> StartUps:
-    """One after the other, since a process that only holds memory makes the next one's page faults dearer."""
+    """One after the other, so that no other process holds memory meanwhile."""
     with tempfile.TemporaryDirectory() as caches:
 
         def start(contender: Contender) -> tuple[float, float]:
