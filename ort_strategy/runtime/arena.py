@@ -1,7 +1,6 @@
 """The one CPU arena of all sessions. With one each, memory would grow with their number."""
 
 import functools
-import sys
 from collections.abc import Iterable
 
 import numpy
@@ -44,10 +43,10 @@ def share_arena() -> None:
 
 
 def is_address_space_capped() -> bool:
-    if sys.platform != "linux":
+    try:
+        import resource
+    except ImportError:  # Windows.
         return False
-    import resource
-
     return any(resource.getrlimit(x)[0] != resource.RLIM_INFINITY for x in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
 
 
