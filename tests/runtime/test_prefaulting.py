@@ -45,7 +45,8 @@ function.Runner.train = train
 ORTModule(Net(lambda _, x: torch.special.i0e(x) if {in_torch} else x))(torch.randn(2**22, 4))
 """
     held = int(run_python("-c", script, cwd=TESTS).split()[-1])
-    assert held <= 0 if in_torch else 112 <= held < 140
+    # Of the 128 MiB, one piece lies in the arena's first region, which is never given back.
+    assert held <= 0 if in_torch else 112 <= held < 124
 
 
 def test_an_interrupted_export_stops_it_and_gives_the_pages_back(monkeypatch):
