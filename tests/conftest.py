@@ -39,3 +39,20 @@ def cache_dir(_caches, monkeypatch):
     folder = _caches / uuid.uuid4().hex
     monkeypatch.setenv(_VARIABLE, str(folder))
     return folder
+
+
+@pytest.fixture
+def plugin_provider():
+    """Skips a test where the CUDA back end's provider cannot be loaded."""
+    from ort_strategy.backends.cuda import PluginProvider  # Late, since the tests of kernels need no compiler.
+
+    if obstacle := PluginProvider().obstacle():
+        pytest.skip(obstacle)
+
+
+@pytest.fixture
+def pretend_gpu(plugin_provider):
+    import simulator
+
+    with simulator.pretend_device():
+        yield

@@ -21,13 +21,6 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a CUDA GPU")
 _compiled = set()
 
 
-@contextlib.contextmanager
-def on_device():
-    """Gives the device to put tensors on."""
-    with contextlib.nullcontext() if HAS_GPU else simulator.pretend_device():
-        yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
-
-
 def leaf(device, *shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
 

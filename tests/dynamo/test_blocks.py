@@ -5,51 +5,18 @@ import types
 
 import pytest
 import torch
-import torch.nn.functional as F
+from block_kit import DEPTH, Stack, checkpointed, in_turn, with_batch_norm, with_decaying_weights
 from eager_kit import assert_as_eager, rows, steps
 from tiny_language_models import tiny_model, token_batches
 from torch import nn
 from torch._dynamo.variables import builder
 from torch.utils.checkpoint import checkpoint
 
-from ort_strategy.aot import blocks, tracing
 from ort_strategy.aot.joint import Joint
-from ort_strategy.aot.weights import HiddenWeight
 from ort_strategy.torch_compat.repeats.template import Template
 
-DEPTH = 6
 CHOSEN = set()
 GLOBAL = types.SimpleNamespace()
-
-
-class Block(nn.Module):
-    def __init__(self, extra):
-        super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(5), nn.Linear(5, 8), nn.Linear(8, 5)
-        self.extra, self.scale = extra, 0.5
-
-    def forward(self, x, *more):
-        hidden = F.dropout(self.down(F.gelu(self.up(self.norm(x)))), 0.1, self.training)
-        return self.extra(self, x + (hidden * self.scale).tanh().sin() / 2, *more)
-
-
-def in_turn(model, x):
-    for block in model.blocks:
-        x = block(x)
-    return x
-
-
-class Stack(nn.Module):
-    def __init__(self, extra=lambda block, x: x, loop=in_turn, change=lambda model: None):
-        super().__init__()
-        self.first, self.blocks = nn.Linear(5, 5), nn.ModuleList(Block(extra) for _ in range(DEPTH))
-        self.loop, self.state = loop, types.SimpleNamespace(gain=1, log=[])
-        for block in self.blocks:
-            block.state = self.state
-        change(self)
-
-    def forward(self, x):
-        return self.loop(self, self.first(x))
 
 
 class Recorded(nn.Module):
@@ -84,12 +51,6 @@ def counts(monkeypatch):
     return found
 
 
-def checkpointed(model, x):
-    for block in model.blocks:
-        x = checkpoint(block, x, use_reentrant=False)
-    return x
-
-
 def collecting(model, x):
     states = []
     for block in model.blocks:
@@ -102,11 +63,6 @@ def passing_on(model, x):
     for block in model.blocks:
         x, bias = block(x, bias)
     return x
-
-
-def with_batch_norm(model):
-    for block in model.blocks:
-        block.norm = nn.BatchNorm1d(5)
 
 
 ALIKE = {
@@ -124,116 +80,6 @@ def test_like_blocks_are_traced_once(case, counts):
     report = assert_as_eager(lambda: Stack(**ALIKE[case]), lambda model: steps(model, 2))
     assert (report.exports, report.arithmetic.outside) == (1, 0)
     assert counts == {"copied": DEPTH - 2, "differentiated": 2}
-
-
-def with_norms_cut_off(model):
-    """The first weight of each block gets no gradient, and nor does the input of the first block."""
-    model.first.requires_grad_(False)
-    for block in model.blocks:
-        block.norm.register_forward_hook(lambda module, inputs, y: y.detach())
-
-
-def with_decaying_weights(model):
-    for block in model.blocks:
-        block.decaying = nn.Parameter(torch.ones(5), requires_grad=False)
-
-
-def sharing_memory(model):
-    flat = torch.randn(DEPTH, 8)
-    for block, row in zip(model.blocks, flat, strict=True):
-        block.up.bias = nn.Parameter(row)
-
-
-WEIGHTS = {
-    "usual": ({}, [5 * DEPTH]),
-    "frozen": ({"change": lambda model: [block.norm.requires_grad_(False) for block in model.blocks]}, [5 * DEPTH]),
-    "read elsewhere": ({"loop": lambda m, x: in_turn(m, x) * m.blocks[2].down.bias}, [5 * DEPTH - 1]),
-    "sharing memory": ({"change": sharing_memory}, [5 * DEPTH, 0]),
-    "first without a gradient": ({"change": with_norms_cut_off}, [5 * DEPTH, 0]),
-    "changed": ({"extra": lambda b, x: x + b.decaying.mul_(0.5), "change": with_decaying_weights}, [6 * DEPTH, 0]),
-    "result is a view": ({"extra": lambda block, x: x.repeat(1, 2)[:, 1:6]}, [5 * DEPTH, 0]),
-}
-
-
-@pytest.mark.parametrize("case", [x if "first" in x else pytest.param(x, marks=pytest.mark.slow) for x in WEIGHTS])
-def test_the_trace_around_blocks_sees_only_the_weights_that_it_needs(case, monkeypatch):
-    def trace(joint, module, inputs, *args, **kwargs):
-        hidden.extend([] if kwargs.get("is_block") else [sum(isinstance(x, HiddenWeight) for x in inputs)])
-        original(joint, module, inputs, *args, **kwargs)
-
-    hidden, original, (arguments, expected) = [], Joint.__init__, WEIGHTS[case]
-    monkeypatch.setattr(Joint, "__init__", trace)
-    assert_as_eager(lambda: Stack(**arguments), lambda model: (steps(model, 2), list(model.parameters())))
-    assert hidden == expected
-
-
-def sharing(make):
-    def loop(model, x):
-        shared = make(x)
-        for block in model.blocks:
-            x = block(x, shared)
-        return x
-
-    return {"extra": lambda block, x, shared: x * shared, "loop": loop}
-
-
-def with_a_tied_weight(model):
-    for block in model.blocks:
-        block.up.weight = model.blocks[0].up.weight
-
-
-def doubling_the_third(model, x):
-    for number, block in enumerate(model.blocks):
-        x = block(x * 2 if number == 3 else x)
-    return x
-
-
-def reading_the_third(model, x):
-    states = [x := block(x) for block in model.blocks]
-    return x * states[2]
-
-
-# With how many blocks each call in the trace stands for.
-RUNS = {
-    "plain": ({}, [6]),
-    "checkpointed": ({"loop": checkpointed}, [6]),
-    "a mask": (sharing(lambda x: x > 0), [6]),
-    "without gradients": ({"loop": lambda m, x: x * torch.no_grad()(in_turn)(m, x)}, [1, 5]),
-    "detached": ({"loop": lambda m, x: x * in_turn(m, x).detach()}, [6]),
-    "an input without a gradient": ({"change": lambda m: m.first.requires_grad_(False)}, [1, 5]),
-    "frozen in the middle": ({"change": lambda m: m.blocks[2:4].requires_grad_(False)}, [2, 2, 2]),
-    "work between": ({"loop": doubling_the_third}, [3, 3]),
-    "a result is read again": ({"loop": reading_the_third}, [3, 3]),
-    "a shared input with a gradient": (sharing(torch.cos), [1] * 6),
-    "a tied weight": ({"change": with_a_tied_weight}, [1] * 6),
-    "buffers": ({"change": with_batch_norm}, [1] * 6),
-}
-
-
-@pytest.mark.parametrize("case", [pytest.param(x, marks=pytest.mark.slow) if i else x for i, x in enumerate(RUNS)])
-def test_blocks_that_only_pass_one_result_on_are_one_call(case, monkeypatch):
-    def inline(graph, signature):
-        calls = [blocks._calls.get()[node.args[0]] for node in graph.nodes if node.op is blocks._BLOCK]
-        runs.append([1 + len(call.followers) for call in calls])
-        blocks.inline_blocks(graph, signature)
-
-    runs, (arguments, expected) = [], RUNS[case]
-    monkeypatch.setattr(tracing, "inline_blocks", inline)
-    assert_as_eager(lambda: Stack(**arguments), lambda model: steps(model, 2))
-    assert runs == [expected]
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::ort_strategy.ORTWarning")
-def test_a_change_in_place_reaches_a_blocks_weight_that_shares_its_memory():
-    def share(model):
-        model.register_buffer("alias", model.blocks[3].down.bias.data)
-
-    def loop(model, x):
-        model.alias.add_(1)
-        return in_turn(model, x)
-
-    assert_as_eager(lambda: Stack(loop=loop, change=share), lambda model: steps(model, 2), on_ort=False)
 
 
 def tying(model):

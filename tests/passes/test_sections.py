@@ -4,7 +4,6 @@ import collections
 
 import onnx
 import pytest
-import simulator
 import torch
 import torch.nn.functional as F
 from eager_kit import assert_as_eager
@@ -16,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 from ort_strategy import Options, ORTModule, register_symbolic, report, unregister_symbolic
 from ort_strategy.backends.cuda.graph import ProviderGraph
-from ort_strategy.backends.cuda.provider import PluginProvider
 from ort_strategy.backends.onnx.model import OnnxModel
 from ort_strategy.compiler import pipeline
 from ort_strategy.ir import Graph, Origin, TensorType, Value
@@ -143,14 +141,6 @@ STACKS = {
 def test_a_stack_in_sections_is_as_eager(case, work):
     assert_as_eager(lambda: Stack(**STACKS[case]), train)
     assert work["linked"] >= 1
-
-
-@pytest.fixture
-def pretend_gpu():
-    if obstacle := PluginProvider().obstacle():
-        pytest.skip(obstacle)
-    with simulator.pretend_device():
-        yield
 
 
 @pytest.mark.parametrize("case", [pytest.param(x, marks=pytest.mark.slow) if i else x for i, x in enumerate(STACKS)])

@@ -1,17 +1,14 @@
 """A large graph hands on its gradients while its backward is still running."""
 
-import contextlib
 import sys
 
 import pytest
-import simulator
 import torch
 from eager_kit import assert_as_eager, error_of
 from torch import nn
 
 from ort_strategy import ORTModule
 from ort_strategy.backends import CudaBackend, OnnxBackend
-from ort_strategy.backends.cuda import PluginProvider
 from ort_strategy.passes import scheduling
 from ort_strategy.runtime.session import Session
 
@@ -21,10 +18,8 @@ def _fine_stages(request, monkeypatch):
     for backend in (OnnxBackend, CudaBackend):
         monkeypatch.setattr(backend, "least_stage_bytes", 100)
     monkeypatch.setattr(scheduling, "_SPENT_ACTIVATIONS_PER_SESSION", 1)
-    if request.param != "cpu" and (obstacle := PluginProvider().obstacle()):
-        pytest.skip(obstacle)
-    with contextlib.nullcontext() if request.param == "cpu" else simulator.pretend_device():
-        yield
+    if request.param != "cpu":
+        request.getfixturevalue("pretend_gpu")
 
 
 class Deep(nn.Module):

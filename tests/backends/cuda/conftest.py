@@ -1,15 +1,13 @@
 import pytest
-from gpu_kit import on_device, recorded_launches
-
-from ort_strategy.backends.cuda.provider import PluginProvider
+import torch
+from gpu_kit import HAS_GPU, recorded_launches
 
 
 @pytest.fixture
-def device():
-    if obstacle := PluginProvider().obstacle():
-        pytest.skip(obstacle)
-    with on_device() as device:
-        yield device
+def device(request):
+    """Where to put tensors: a GPU if there is one, and otherwise the pretend device."""
+    request.getfixturevalue("plugin_provider" if HAS_GPU else "pretend_gpu")
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
 @pytest.fixture
