@@ -106,7 +106,10 @@ def test_autograd_works_as_in_eager(script):
 def test_ddp_reduces_a_bucket_while_backward_goes_on(monkeypatch):
     def reduce(_, bucket):
         events.append("bucket")
-        return torch.distributed.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda x: x.value()[0])
+        # One rank has nothing to add. And a Python callback on gloo's thread can deadlock with the group's destructor.
+        reduced = torch.futures.Future()
+        reduced.set_result(bucket.buffer())
+        return reduced
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
