@@ -21,8 +21,8 @@ def speed(results: Results, contender: Contender, rival: Contender = EAGER) -> s
     return f"{statistics.median(results[contender].speed_ratios(results[rival])):.2f}"
 
 
-def spread(results: Results) -> str:
-    ratios = results[ORT].speed_ratios(results[EAGER])
+def spread(results: Results, rival: Contender = EAGER) -> str:
+    ratios = results[ORT].speed_ratios(results[rival])
     return f"{min(ratios):.2f} to {max(ratios):.2f}"
 
 

@@ -13,7 +13,7 @@ from benchmarks.full_size import FULL_SIZE
 from benchmarks.others import OTHERS
 from benchmarks.page import table
 from benchmarks.race import Results, checked_gradient_error, race
-from benchmarks.whole_steps import EAGER_FUSED, ORT_ALONE, Check
+from benchmarks.whole_steps import EAGER_FUSED, ORT_ALONE, ORT_UNSHARED, Check
 from benchmarks.workloads import WORKLOADS
 from ort_strategy.runtime.native import kernel_library
 
@@ -55,7 +55,7 @@ def inductor_steps(names: Iterable[str] = FULL_SIZE) -> Parts:
 
 
 def _inductor_column(name: str) -> dict[str, str]:
-    results = whole_steps.race_inductor(name)
+    results = whole_steps.race_unchecked(name, [EAGER, INDUCTOR, ORT])
     rounds = [astuple(whole_steps.start_ups(name)) for _ in range(_START_UP_ROUNDS)]
     eager, cold, warm, update = zip(*rounds, strict=True)
     return {
@@ -164,6 +164,17 @@ def depth_ratios() -> Parts:
     return {"depth ratios": table(["ORT's start-up", "median", "rounds"], rows)}
 
 
+def shared_blocks(names: Iterable[str] = ("bert_base", "gpt2_small", "smollm_lora", "resnet50", "vit_small")) -> Parts:
+    races = {name: whole_steps.race_unchecked(name, [ORT, ORT_UNSHARED], rounds=9) for name in names}
+    rows = [
+        [f"`{name}`", cells.speed(r, ORT, ORT_UNSHARED), cells.spread(r, ORT_UNSHARED)]
+        + [cells.seconds(each.cold_seconds) for each in r.values()]
+        for name, r in races.items()
+    ]
+    header = ["model", "speed, shared ÷ not", "rounds", "cold start-up, shared", "not shared"]
+    return {"shared blocks": table(header, rows)}
+
+
 def graph_size() -> Parts:
     times = {name: graph_sizes.export_seconds(name) for name in graph_sizes.GRAPHS}
     rows = [[name, cells.seconds(few), cells.seconds(many), f"{many / few:.1f}"] for name, (few, many) in times.items()]
@@ -230,6 +241,7 @@ SECTIONS = {
         sizes,
         depth,
         depth_ratios,
+        shared_blocks,
         graph_size,
         step_memory,
         budget,

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -21,6 +22,7 @@ from ort_strategy.diagnostics.flops import operations
 
 ROUNDS = 3
 EAGER_FUSED, ORT_ALONE = Contender("eager, fused AdamW"), Contender("ORT, one thread")
+ORT_UNSHARED = Contender("ORT, each block compiled")
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,12 @@ class StartUps:
 def race(name: str, contenders: Sequence[Contender], bfloat16: bool = False) -> tuple[Results, Check]:
     """With the `Check` of ORT."""
     with worker.fresh_processes(contenders) as (processes, _):
-        return _race(name, processes, bfloat16), processes[ORT](_check)
+        return _race(name, processes, bfloat16, ROUNDS), processes[ORT](_check)
 
 
-def race_inductor(name: str) -> Results:
-    with worker.fresh_processes([EAGER, INDUCTOR, ORT]) as (processes, _):
-        return _race(name, processes, False)
+def race_unchecked(name: str, contenders: Sequence[Contender], rounds: int = ROUNDS) -> Results:
+    with worker.fresh_processes(contenders) as (processes, _):
+        return _race(name, processes, False, rounds)
 
 
 def start_ups(name: str) -> StartUps:
@@ -65,9 +67,9 @@ def start_ups(name: str) -> StartUps:
     return StartUps(eager, cold, warm, update)
 
 
-def _race(name: str, processes: Mapping[Contender, worker.Process], bfloat16: bool) -> Results:
+def _race(name: str, processes: Mapping[Contender, worker.Process], bfloat16: bool, rounds: int) -> Results:
     results = {each: Result(process(_start, name, each, bfloat16)) for each, process in processes.items()}
-    take_turns(processes, results, ROUNDS)
+    take_turns(processes, results, rounds)
     return results
 
 
@@ -108,7 +110,9 @@ class _Steps(worker.Training):
         self.optimizer = torch.optim.AdamW(trained, fused=True if contender == EAGER_FUSED else None)
         if contender == ORT_ALONE:
             torch.set_num_threads(1)
-        if contender in (ORT, ORT_ALONE):
+        if contender == ORT_UNSHARED:
+            mock.patch("ort_strategy.compiler.pipeline.sections_of", return_value=[]).start()
+        if contender in (ORT, ORT_ALONE, ORT_UNSHARED):
             fabric = self.lightning.Fabric(accelerator="cpu", strategy="ort")
             self.model, self.optimizer = fabric.setup(model, self.optimizer)
         else:
