@@ -265,7 +265,19 @@ def by_tags(block, x):
     return -x if block.tags[0] is block.tags[1] else x
 
 
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.scale, None
+
+
 UNLIKE = {
+    "custom backward": {"extra": lambda b, x: ScaledGradient.apply(x, b.scale), "change": last(scale=2.0)},
     "number": {"change": last(scale=2.0)},
     "type of a number": {"extra": lambda b, x: x * isinstance(b.scale, float), "change": last(scale=1)},
     "function": {"change": last(extra=lambda block, x: -x)},
@@ -300,7 +312,14 @@ UNLIKE = {
         "loop": lambda m, x: [x := (r := b(x))[0] + r[1].detach() for b in m.blocks][-1],
     },
 }
-_BY_DEFAULT = ("number", "shared object changed", "argument also kept", "one of the first", "unused result")
+_BY_DEFAULT = (
+    "custom backward",
+    "number",
+    "shared object changed",
+    "argument also kept",
+    "one of the first",
+    "unused result",
+)
 
 
 @pytest.mark.parametrize(

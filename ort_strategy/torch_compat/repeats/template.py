@@ -181,7 +181,12 @@ class Template:
         recording, number, stacks = self._recording, next(_replays), dict[Any, Any]()
         paths = [_path(each.module) for each in (recording.call, call)]
         for node in recording.nodes:
-            copies[node] = copy = self._output.graph.node_copy(node, lambda x: copies.get(x, x))
+            if node.op == "get_attr":  # Dynamo finds a subgraph by its node's name, so the next one must stay free.
+                copy = self._output.graph.create_node(node.op, node.target, name=f"copy_of_{node.name}")
+                copy.meta = dict(node.meta)
+            else:
+                copy = self._output.graph.node_copy(node, lambda x: copies.get(x, x))
+            copies[node] = copy
             stack = node.meta.get("nn_module_stack") or {}
             if (key := tuple(stack)) not in stacks:
                 inner = itertools.islice(stack.items(), len(recording.callers), None)
