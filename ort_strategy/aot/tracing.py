@@ -19,6 +19,7 @@ from ort_strategy.errors import UnsupportedError
 from ort_strategy.ir import Graph, Signature
 from ort_strategy.runtime.autocast import autocast_restored_on_error
 from ort_strategy.torch_compat.operators import overriding
+from ort_strategy.torch_compat.patches.library_globals import patched_methods_called_once
 from ort_strategy.torch_compat.patches.operators import MENDED_OPERATORS, linalg_errors_kept
 from ort_strategy.torch_compat.patches.speedups import quick_tracing
 from ort_strategy.torch_compat.private import (
@@ -121,6 +122,7 @@ def trace(
         stack.enter_context(compiled_autograd._disable())
         stack.enter_context(overriding({**MENDED_OPERATORS, **overrides}))
         stack.enter_context(linalg_errors_kept())
+        stack.enter_context(patched_methods_called_once())
         stack.callback(_tracing.reset, _tracing.set(True))
         try:
             traced = _by_blocks(module, example_inputs, decompositions)

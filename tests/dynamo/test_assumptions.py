@@ -1,10 +1,12 @@
 """A graph is not used once something that it has assumed no longer holds."""
 
+import functools
 import os
 import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 from eager_kit import Body, assert_as_eager, rows, steps
 from torch import nn
 
@@ -103,6 +105,57 @@ def test_a_class_method_or_a_functions_code_is_replaced(change):
         return Body(lambda self, x: self.activation(self.first(x)), activation=Activation())
 
     assert_as_eager(build, lambda model: (steps(model), change(type(model.activation)), steps(model)))
+
+
+def test_what_the_standard_library_reads_from_its_globals(monkeypatch):
+    def script(model):
+        results = steps(model, 1)
+        with monkeypatch.context() as patch:
+            for gain in "23":
+                patch.setenv("GAIN_OF_A_TEST", gain)
+                results += steps(model, 1)
+        return results
+
+    forward = lambda self, x: self.first(x) * int(os.getenv("GAIN_OF_A_TEST", "1"))  # noqa: E731
+    assert assert_as_eager(lambda: Body(forward), script).exports == 3
+
+
+class Doubling:
+    def __init__(self, original):
+        self.original = original
+
+    def __call__(self, *args, **kwargs):
+        return self.original(*args, **kwargs) * 2
+
+
+def doubling(original):
+    return lambda *args, **kwargs: original(*args, **kwargs) * 2
+
+
+PATCHES = {
+    "function": (F, "silu", doubling),
+    "method": (torch.Tensor, "sin", doubling),
+    "built-in function": (torch, "cos", doubling),
+    "operator": (torch.Tensor, "__neg__", doubling),
+    "with wraps": (F, "silu", lambda original: functools.wraps(original)(doubling(original))),
+    "partial": (F, "silu", lambda original: functools.partial(doubling(original))),
+    "object": (F, "silu", Doubling),
+}
+
+
+@pytest.mark.parametrize("is_known_to_dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "case", [x if i < 3 else pytest.param(x, marks=pytest.mark.slow) for i, x in enumerate(PATCHES)]
+)
+def test_a_patch_of_torch_that_calls_what_it_replaces_applies_once(case, is_known_to_dynamo, monkeypatch):
+    """Dynamo lists torch's functions when it first needs them, which may be before or after the patch."""
+    (owner, name, make_patch), rules = PATCHES[case], torch._dynamo.trace_rules.get_torch_obj_rule_map
+    rules()
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, make_patch(getattr(owner, name)))
+        if is_known_to_dynamo:
+            patch.setattr(torch._dynamo.trace_rules, "get_torch_obj_rule_map", functools.cache(rules.__wrapped__))
+        assert_as_eager(lambda: Body(lambda self, x: -self.first(torch.cos(F.silu(self.first(x)))).sin()))
 
 
 def test_a_key_that_was_missing_is_seen_once_it_is_there(monkeypatch):

@@ -345,6 +345,13 @@ def test_other_surroundings_are_traced(change, traces, imported, monkeypatch):
     assert is_traced(traces, model)
 
 
+def test_another_value_for_getenv_is_traced(traces, imported, monkeypatch):
+    source = SOURCE.replace("os.environ.get", "os.getenv")
+    assert [is_traced(traces, imported(source)) for _ in range(2)] == [True, False]
+    monkeypatch.setenv("SHIFT", "3")
+    assert is_traced(traces, imported(source))
+
+
 def test_a_loaded_call_is_guarded_and_can_run_in_eager(traces, imported, monkeypatch):
     assert is_traced(traces, imported())
     pair = Pair(imported())
