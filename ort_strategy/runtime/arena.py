@@ -1,6 +1,8 @@
 """The one CPU arena of all sessions. With one each, memory would grow with their number."""
 
 import functools
+import math
+import weakref
 from collections.abc import Iterable
 
 import numpy
@@ -81,18 +83,39 @@ def plain_session(model: bytes) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(model, options, [CPU])
 
 
-class Demand:
-    """Follows the sizes of one graph's calls, and shrinks the arena once an outsized batch lies well behind."""
+class _Peak:
+    """Follows the sizes of calls, and shrinks the arena once an outsized one lies well behind."""
 
     def __init__(self) -> None:
-        self._peak, self._small_calls = 0.0, 0
+        self._size, self._given_back, self._small_calls, self._patience = 0.0, math.inf, 0, _PATIENCE
 
     def note(self, size: float) -> None:
-        if size * _OUTSIZED > self._peak:
-            self._peak, self._small_calls = max(size, self._peak), 0
-        elif self._small_calls < _PATIENCE:
+        if size * _OUTSIZED > self._given_back:  # It may be part of every step, and mapping pages again is slow.
+            self._given_back, self._patience = math.inf, 2 * self._patience
+        if size * _OUTSIZED > self._size:
+            self._size, self._small_calls = max(size, self._size), 0
+        elif self._small_calls < self._patience:
             self._small_calls += 1
         else:
-            self._peak, self._small_calls = size, 0
-            share_arena()
-            shrink_arena()
+            self._size, self._given_back, self._small_calls = size, self._size, 0
+            _shrink_if_shared()
+
+
+_peak_of_all_graphs = _Peak()
+
+
+class Demand:
+    """One graph's. The calls that follow its outsized one may be another graph's, as training follows evaluation."""
+
+    def __init__(self) -> None:
+        self._peak = _Peak()
+        weakref.finalize(self, _shrink_if_shared).atexit = False
+
+    def note(self, size: float) -> None:
+        self._peak.note(size)
+        _peak_of_all_graphs.note(size)
+
+
+def _shrink_if_shared() -> None:
+    if share_arena.cache_info().currsize:
+        shrink_arena()

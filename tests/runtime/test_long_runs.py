@@ -18,13 +18,22 @@ from torch import nn
 
 from ort_strategy import ORTModule, SkipCheck, report
 from ort_strategy.garbage import lasting_objects
-from ort_strategy.runtime import session
+from ort_strategy.runtime import arena, session
 
 STATM = Path("/proc/self/statm")
 
 
 def resident_megabytes():
     return int(STATM.read_text().split()[1]) * mmap.PAGESIZE / 1e6
+
+
+@pytest.fixture
+def own_arena(monkeypatch):
+    """Neither the calls nor the dead models of earlier tests make it shrink."""
+    if not STATM.exists():
+        pytest.skip("reads Linux's count of resident pages")
+    gc.collect()
+    monkeypatch.setattr(arena, "_peak_of_all_graphs", arena._Peak())
 
 
 def wide():
@@ -162,8 +171,7 @@ def test_a_sweep_of_models_ends_with_the_threads_and_memory_of_one():
     assert later_memory - memory < 15
 
 
-@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
-def test_a_fit_gives_its_activations_memory_back():
+def test_a_fit_gives_its_activations_memory_back(own_arena):
     class Wide(Classifier):
         def logits(self, x):
             return self.net(x.repeat(400_000, 1)).view(-1, len(x), 3).mean(0)
@@ -176,8 +184,7 @@ def test_a_fit_gives_its_activations_memory_back():
     assert report(model).ort_calls > 0
 
 
-@pytest.mark.skipif(not STATM.exists(), reason="reads Linux's count of resident pages")
-def test_the_memory_of_an_outsized_batch_goes_back_once_it_lies_well_behind():
+def test_the_memory_of_an_outsized_batch_goes_back_once_it_lies_well_behind(own_arena):
     model = ORTModule(wide())
 
     def after(calls, rows):
@@ -190,6 +197,38 @@ def test_the_memory_of_an_outsized_batch_goes_back_once_it_lies_well_behind():
     after(1, 200_000)  # Each of its activations takes 400 MB.
     assert after(15, 50) - after(10, 50) > 300
     assert (report(model).exports, report(model).ort_calls > 0) == (1, True)
+
+
+def test_the_memory_of_an_outsized_evaluation_goes_back_during_training(own_arena):
+    model = ORTModule(wide())
+    step(model, torch.randn(50, 4))
+    with torch.no_grad():
+        model(torch.randn(200_000, 4))
+    before = resident_megabytes()
+    for _ in range(25):
+        step(model, torch.randn(50, 4))
+    assert before - resident_megabytes() > 300
+    assert (report(model).exports, report(model).ort_calls > 0) == (2, True)
+
+
+def test_the_memory_of_activations_goes_back_with_their_model(own_arena):
+    model = ORTModule(wide())
+    model(torch.randn(200_000, 4)).sum().backward()
+    model.zero_grad()
+    assert report(model).ort_calls > 0
+    before = resident_megabytes()
+    del model
+    gc.collect()
+    assert before - resident_megabytes() > 300
+
+
+def test_a_large_call_in_every_step_soon_keeps_its_memory(monkeypatch):
+    shrunk_in, peak = [], arena._Peak()
+    monkeypatch.setattr(arena, "_shrink_if_shared", lambda: shrunk_in.append(number))
+    for number in range(10):  # noqa: B007
+        for size in (1000, *[1] * 100):
+            peak.note(size)
+    assert shrunk_in == [0, 1, 2]
 
 
 @pytest.mark.slow
