@@ -23,6 +23,7 @@ from ort_strategy.source_files import is_library
 from ort_strategy.torch_compat.compiled import (
     Forward,
     backend_of,
+    give_models_class,
     is_wrapper,
     module_compiled_in_place,
     on_compiled_modules,
@@ -71,7 +72,10 @@ def _forward_for(wrapper: nn.Module, context: Any) -> Forward | None:
     if compiler is not ort:
         return None
     options = keywords.get("options")
-    captured = [capture_prepared(wrapper._orig_mod, as_options(options))] if is_being_prepared() else []
+    captured = []
+    if is_being_prepared():
+        captured.append(capture_prepared(wrapper._orig_mod, as_options(options)))
+        give_models_class(wrapper)
 
     @untraced
     def forward(*args: Any, **kwargs: Any) -> Any:

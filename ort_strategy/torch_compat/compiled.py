@@ -34,6 +34,20 @@ def on_compiled_modules(choose: Callable[[nn.Module, Any], Forward | None]) -> N
     register_module_module_registration_hook(on_child)
 
 
+class _Transparent(OptimizedModule):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._orig_mod.__class__
+
+    def __reduce__(self) -> Any:
+        return OptimizedModule, (self._orig_mod, self.dynamo_ctx)
+
+
+def give_models_class(wrapper: nn.Module) -> None:
+    """Libraries decide by a model's class how to train it, such as whether its labels are shifted."""
+    wrapper.__class__ = _Transparent
+
+
 def is_wrapper(module: nn.Module) -> bool:
     return isinstance(module, OptimizedModule)
 
