@@ -1,5 +1,6 @@
 """A warm start traces nothing, and whatever would change the trace makes it cold. A new model stands for a process."""
 
+import copyreg
 import sys
 import textwrap
 import types
@@ -350,6 +351,27 @@ def test_another_value_for_getenv_is_traced(traces, imported, monkeypatch):
     assert [is_traced(traces, imported(source)) for _ in range(2)] == [True, False]
     monkeypatch.setenv("SHIFT", "3")
     assert is_traced(traces, imported(source))
+
+
+def test_the_classes_in_a_registry_of_the_standard_library_may_differ(traces, imported, monkeypatch):
+    source = """
+import copy, dataclasses, torch
+
+@dataclasses.dataclass
+class Settings:
+    gain: int = 2
+
+class Model(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.settings = Settings()
+    def forward(self, x):
+        return super().forward(x) * copy.deepcopy(self.settings).gain
+"""
+    for name, is_first in ("One", True), ("Another", False):
+        with monkeypatch.context() as patch:
+            patch.setitem(copyreg.dispatch_table, type(name, (), {}), repr)
+            assert is_traced(traces, imported(source)) == is_first
 
 
 def test_a_loaded_call_is_guarded_and_can_run_in_eager(traces, imported, monkeypatch):

@@ -1,8 +1,10 @@
 """The globals of Python's library and of torch, which Dynamo takes to be as they were made."""
 
 import contextlib
+import copy
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -16,8 +18,11 @@ from ort_strategy.torch_compat.names import Patch, around
 
 
 def standard_library_guarded() -> Patch:
-    """Dynamo guards nothing that its functions read from their globals, such as the environment in `os.getenv`."""
-    return patch.object(symbolic_convert, "is_stdlib", lambda _: False)
+    """Dynamo guards nothing that its functions read from their globals, such as the environment in `os.getenv`.
+
+    Two stay so. Their globals are registries that imports fill, and a guard on one would fit no other process.
+    """
+    return patch.object(symbolic_convert, "is_stdlib", lambda module: module is copy or module is warnings)
 
 
 def patched_functions_inlined() -> Patch:
