@@ -158,6 +158,19 @@ def test_a_patch_of_torch_that_calls_what_it_replaces_applies_once(case, is_know
         assert_as_eager(lambda: Body(lambda self, x: -self.first(torch.cos(F.silu(self.first(x)))).sin()))
 
 
+@pytest.mark.parametrize("case", ["function", "built-in function"])
+def test_such_a_patch_applies_once_in_a_fragment_that_is_left_in_torch(case, monkeypatch):
+    def forward(self, x):
+        x = self.first(x)
+        torch._dynamo.graph_break()
+        return torch.cos(F.silu(x))
+
+    owner, name, make_patch = PATCHES[case]
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    monkeypatch.setattr(owner, name, make_patch(getattr(owner, name)))
+    assert_as_eager(lambda: Body(forward))
+
+
 def test_a_key_that_was_missing_is_seen_once_it_is_there(monkeypatch):
     def forward(self, x):
         try:
