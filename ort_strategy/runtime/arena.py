@@ -44,6 +44,10 @@ def share_arena() -> None:
         shrink_arena()
 
 
+def _is_shared() -> bool:
+    return share_arena.cache_info().currsize > 0
+
+
 def is_address_space_capped() -> bool:
     try:
         import resource
@@ -62,7 +66,7 @@ def shrink_arena() -> None:
 
 def give_memory_back(weights: Iterable[torch.Tensor]) -> None:
     """When training ends. The last gradients lie all over the arena, and move out first."""
-    if share_arena.cache_info().currsize:
+    if _is_shared():
         for gradient in (weight.grad for weight in weights):
             if gradient is not None and gradient.layout is torch.strided and not gradient.untyped_storage().resizable():
                 gradient.data = gradient.detach().clone()
@@ -117,5 +121,5 @@ class Demand:
 
 
 def _shrink_if_shared() -> None:
-    if share_arena.cache_info().currsize:
+    if _is_shared():
         shrink_arena()
